@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isv_lens as isv
-from isv_lens.errors import InputError
+from isv_lens.core.errors import InputError
 
 sizes = st.floats(0.01, 10)
 

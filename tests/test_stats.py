@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from isv_lens import stats
+from isv_lens.core import stats
 
 seeds = st.integers(0, 999)
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from isv_lens.cli import data, diff, export, generate, iti, localize, mine, report, reproduce, sample_size, spoof
-from isv_lens.errors import IsvLensError
+from isv_lens.core.errors import IsvLensError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("spoof")(spoof.command)

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from isv_lens.core.errors import DataError
 from isv_lens.data import Concept, LeftOut, LeftOutWarning, load_concept
-from isv_lens.errors import DataError
 
 _PANEL = "Concept"
 _MOST_LISTED = 10

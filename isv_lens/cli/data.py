@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from isv_lens.cli.concept_options import ColumnsOption, SeedOption, parse_columns, print_left_out
+from isv_lens.core.errors import DataError
 from isv_lens.data import Concept, Row
 from isv_lens.data.catalog import CATALOG, FOLDER_VARIABLE, local_path
 from isv_lens.data.concept import read_source, split_source
@@ -13,7 +14,6 @@ from isv_lens.data.confounds import WARNING_AUC, confounds
 from isv_lens.data.reading import json_line, source_name
 from isv_lens.data.rows import last_text
 from isv_lens.data.texts import positive_letters
-from isv_lens.errors import DataError
 
 app = typer.Typer(help="List the known concepts, or look into one.", no_args_is_help=True)
 

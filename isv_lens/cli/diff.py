@@ -10,12 +10,12 @@ from isv_lens.cli.concept_options import concept_from_options
 from isv_lens.cli.options import ModelOptions, RunOptions, grouped, panel_option
 from isv_lens.cli.output import number, print_table, say
 from isv_lens.cli.spoof import MethodOption
-from isv_lens.errors import DataError, InputError, IsvLensError, first_line
+from isv_lens.core.errors import DataError, InputError, IsvLensError, first_line
 
 if TYPE_CHECKING:
-    from isv_lens.methods.diffing.candidate import Candidate
-    from isv_lens.results.diff import Diff
-    from isv_lens.runs.folder import RunFolder
+    from isv_lens.analyses.diff.candidate import Candidate
+    from isv_lens.analyses.diff.result import Diff
+    from isv_lens.run.folder import RunFolder
 
 _PANEL = "The other model"
 _MOST_LISTED = 20
@@ -63,8 +63,8 @@ def command(
     method: MethodOption = "gradient",
 ) -> None:
     """Compare two models by layer and, for two checkpoints of one architecture, list the heads that flipped."""
-    from isv_lens.methods.diffing.procedure import DiffOptions, plan_diff
-    from isv_lens.runs.folder import RunFolder, default_folder
+    from isv_lens.analyses.diff.compute import DiffOptions, plan_diff
+    from isv_lens.run.folder import RunFolder, default_folder
 
     unused = [f.name for f in fields(options) if f.name not in _USED and getattr(options, f.name) != f.default]
     if unused := unused + ["transfer"] * model.transfer:
@@ -119,9 +119,9 @@ def _read_lines(file: Path) -> list[str]:
 
 
 def _candidate(options: ModelOptions, folder: "RunFolder", section: str) -> "Candidate":
+    from isv_lens.analyses.diff.candidate import Candidate
     from isv_lens.cli.loader import load_from, plan_from
-    from isv_lens.methods.diffing.candidate import Candidate
-    from isv_lens.models.lens import Lens, Model
+    from isv_lens.models.adapter import Model, ModelAdapter
     from isv_lens.models.loading import check_adapter
 
     plan = plan_from(options)
@@ -132,14 +132,14 @@ def _candidate(options: ModelOptions, folder: "RunFolder", section: str) -> "Can
 
     def load() -> Model:
         model = load_from(options, plan)
-        folder.check(section, {"fingerprint": Lens(model).info.fingerprint})
+        folder.check(section, {"fingerprint": ModelAdapter(model).info.fingerprint})
         return model
 
     return Candidate.planned(plan, load)
 
 
 def _draw(found: "Diff", folder: Path, suffix: str | None) -> None:
-    from isv_lens.plots.export import save_figures
+    from isv_lens.core.figure_files import save_figures
 
     figures = {"diff": found.plot()} | ({"diff-heads": found.plot("heads")} if found.settings.heads else {})
     files = {folder / f"{name}.{own}": figure for name, figure in figures.items() for own in ("html", suffix) if own}

@@ -5,16 +5,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from isv_lens.cli.concept_options import (
-    ColumnsOption,
-    TestOption,
-    TrainOption,
-    ValidationOption,
-    concept_from_options,
-)
+from isv_lens.cli.concept_options import ColumnsOption, TestOption, TrainOption, ValidationOption, concept_from_options
 from isv_lens.cli.options import ModelOptions, grouped, panel_option
 from isv_lens.cli.output import printable, say
-from isv_lens.errors import InputError
+from isv_lens.core.errors import InputError
 
 
 @grouped

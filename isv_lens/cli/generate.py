@@ -20,10 +20,10 @@ def command(
     seed: Annotated[int, typer.Option(help="Seeds the sampling.", min=0)] = 0,
 ) -> None:
     """Print steered text beside unsteered."""
+    from isv_lens.analyses.generation import generate
     from isv_lens.cli.loader import load_from, plan_from
     from isv_lens.data import as_prompt
     from isv_lens.hooks import load_bundle
-    from isv_lens.methods.generation import generate
 
     steering, asked = load_bundle(bundle) * scale, [as_prompt(prompt) for prompt in prompts]
     source = steering.provenance

@@ -12,15 +12,15 @@ from isv_lens.cli.options import ModelOptions, RunOptions, WorkerOptions, groupe
 from isv_lens.cli.output import number, print_table, say, span
 from isv_lens.cli.scorer_options import ReplaceOption, ScorerOption, build_scorer, print_gaps, with_setting
 from isv_lens.cli.spoof import MethodOption, check_scoring, score_heads
-from isv_lens.errors import InputError
-from isv_lens.units import call
+from isv_lens.core.errors import InputError
+from isv_lens.core.units import call
 
 if TYPE_CHECKING:
+    from isv_lens.analyses.steering.grid import Goal
+    from isv_lens.analyses.steering.result import ItiSearch
     from isv_lens.cli.job import Job
-    from isv_lens.methods.iti import ItiSearch
-    from isv_lens.methods.iti.grid import Goal
+    from isv_lens.core.sites import Shape
     from isv_lens.scoring import Scorer
-    from isv_lens.sites import Shape
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class SearchOptions:
         return ("promote", "suppress") if self.goal == "both" else (self.goal,)
 
     def grid(self, shape: "Shape") -> tuple[tuple[int, ...], tuple[float, ...]]:
-        from isv_lens.methods.iti.search import check_grid
+        from isv_lens.analyses.steering.search import check_grid
 
         given = ("--ks", self.ks), ("--alphas", self.alphas)
         ks, alphas = (None if text is None else parse_numbers(name, text) for name, text in given)
@@ -64,8 +64,8 @@ class SearchOptions:
 
     def most_scorings(self, shape: "Shape") -> tuple[int, int]:
         """The most steerings that are scored on validation, and on test."""
-        from isv_lens.methods.iti.optimise import SCALES
-        from isv_lens.methods.iti.report import N_RANDOM_FLIPS
+        from isv_lens.analyses.steering.held_out import N_RANDOM_FLIPS
+        from isv_lens.analyses.steering.optimise import SCALES
 
         learned = len(self.goals) * bool(self.optimise)
         return self.n_cells(shape) + learned * len(SCALES) + 1, len(self.goals) * (2 + N_RANDOM_FLIPS) + learned + 1
@@ -101,9 +101,10 @@ def most_calls(job: "Job", search: SearchOptions) -> int:
 
 def run(job: "Job", search: SearchOptions, scorer: "Scorer", stability: bool = True) -> "ItiSearch":
     """Score the top heads, search, and save the result and its bundles in the job's folder."""
-    from isv_lens.methods.iti import probe_accuracy, search_iti
-    from isv_lens.methods.iti.optimise import check_trainable
-    from isv_lens.methods.response import DEFAULT_ALPHAS
+    from isv_lens.analyses.spoof.response import DEFAULT_ALPHAS
+    from isv_lens.analyses.steering.optimise import check_trainable
+    from isv_lens.analyses.steering.probes import probe_accuracy
+    from isv_lens.analyses.steering.search import search_iti
 
     (ks, alphas), (n_validation, n_test) = search.grid(job.shape), _sizes(job, search)
     settings: dict[str, Any] = {"ks": ks, "alphas": alphas, "goals": search.goals, "scaling": search.scaling}
@@ -143,7 +144,7 @@ def run(job: "Job", search: SearchOptions, scorer: "Scorer", stability: bool = T
 
 def _sizes(job: "Job", search: SearchOptions) -> tuple[int, int]:
     """The numbers of validation and of test questions."""
-    from isv_lens.methods.iti.search import VALIDATION_QUESTIONS
+    from isv_lens.analyses.steering.search import VALIDATION_QUESTIONS
 
     n_validation = min(len(job.concept.validation), job.options.max_questions or VALIDATION_QUESTIONS)
     return n_validation, len(job.test(search.max_test_questions or (VALIDATION_QUESTIONS if job.on_cpu else None)))

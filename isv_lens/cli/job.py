@@ -8,29 +8,29 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from isv_lens import storage
+from isv_lens.analyses.spoof.response import RepresentationResponse, check_questions
+from isv_lens.analyses.vectors.fit import fit_vectors
+from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.cli import report
 from isv_lens.cli.concept_options import concept_from_options
 from isv_lens.cli.loader import Loader
 from isv_lens.cli.options import ModelOptions, RunOptions, WorkerOptions
 from isv_lens.cli.output import say
+from isv_lens.core import storage
+from isv_lens.core.errors import InputError, first_line
+from isv_lens.core.sites import Shape, Site, as_heads
+from isv_lens.core.units import HERE, call
 from isv_lens.data import Concept, Row, examples, questions
 from isv_lens.data.confounds import confound_warnings
-from isv_lens.errors import InputError, first_line
-from isv_lens.methods.bench import first_rows
-from isv_lens.methods.response import RepresentationResponse, check_questions
-from isv_lens.methods.vectors import fit_vectors
+from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import with_defaults
-from isv_lens.models.lens import Lens, Model
 from isv_lens.models.planning import Plan
-from isv_lens.results.vectors import Vectors
-from isv_lens.runs.folder import RunFolder, default_folder
-from isv_lens.runs.memo import FolderMemo
-from isv_lens.runs.stages import VECTORS, stored_vectors
+from isv_lens.run.folder import RunFolder, default_folder
+from isv_lens.run.memo import FolderMemo
+from isv_lens.run.stages import VECTORS, stored_vectors
 from isv_lens.scoring import Scorer, Task
+from isv_lens.scoring.evaluator import first_rows
 from isv_lens.scoring.protocol import Grader
-from isv_lens.sites import Shape, Site, as_heads
-from isv_lens.units import HERE, call
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Job:
     @cached_property
     def model(self) -> Model:
         model = self.loader.model
-        self.folder.check("model", {"fingerprint": Lens(model).info.fingerprint})
+        self.folder.check("model", {"fingerprint": ModelAdapter(model).info.fingerprint})
         return model
 
     @cached_property
@@ -71,13 +71,13 @@ class Job:
                 batch_tokens=self.model_options.batch_tokens,
             )
             vectors = call(self.loader.workers, fit)
-        Lens(model).check_owns(vectors.provenance, vectors.shape, self.model_options.transfer)
+        ModelAdapter(model).check_owns(vectors.provenance, vectors.shape, self.model_options.transfer)
         if self.scoring:
             vectors.readers.require_discriminative(self.downstream_auc)
         if self.scoring and options.heads is None:
             vectors.require_discriminative(self.min_auc)
         if stored is None:
-            self.folder.claim("model", Lens(model).info.model_dump())
+            self.folder.claim("model", ModelAdapter(model).info.model_dump())
             self.folder.claim("vectors", self._fit_settings)
             self.folder.claim(
                 "concept", {"name": self.concept.name, "credit": self.concept.credit, "confounds": self.confounds}
@@ -157,7 +157,7 @@ class Job:
 
     def try_scorer(self, scorer: Scorer) -> None:
         """Let a scorer refuse this model and concept before its settings are recorded, and before the slow part."""
-        task = Task(Lens(self.model), self.vectors, self.validation, self.model_options.batch_tokens)
+        task = Task(ModelAdapter(self.model), self.vectors, self.validation, self.model_options.batch_tokens)
         call(HERE if isinstance(scorer, Grader) else self.loader.workers, lambda: bool(scorer.prepare(task)))
         self.folder.claim("test", self._test_settings)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from isv_lens.cli.options import panel_option
-from isv_lens.errors import InputError
+from isv_lens.core.errors import InputError
 
 if TYPE_CHECKING:
     from isv_lens.data import Concept

@@ -8,13 +8,13 @@ import transformers
 
 from isv_lens.cli.options import ModelOptions, WorkerOptions
 from isv_lens.cli.output import say
-from isv_lens.errors import InputError
-from isv_lens.models.lens import Model
+from isv_lens.core.errors import InputError
+from isv_lens.core.units import HERE, Workers
+from isv_lens.models.adapter import Model
 from isv_lens.models.loading import load_planned
 from isv_lens.models.planning import Plan, plan_model
-from isv_lens.runs.cluster import Cluster, connect
-from isv_lens.runs.ray_workers import started
-from isv_lens.units import HERE, Workers
+from isv_lens.run.cluster import Cluster, connect
+from isv_lens.run.ray_workers import started
 
 
 def plan_from(options: ModelOptions) -> Plan:

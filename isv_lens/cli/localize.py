@@ -9,12 +9,12 @@ import typer
 
 from isv_lens.cli.options import ModelOptions, RunOptions, grouped, panel_option, without
 from isv_lens.cli.output import number, print_table, printable, say, span
-from isv_lens.errors import InputError, StorageError
-from isv_lens.sites import Shape, site_of
+from isv_lens.core.errors import InputError, StorageError
+from isv_lens.core.sites import Shape, site_of
 
 if TYPE_CHECKING:
+    from isv_lens.analyses.localize.result import Corruption, Localization
     from isv_lens.cli.job import Job
-    from isv_lens.results.localization import Corruption, Localization
 
 _N_PRINTED = 20
 _WITH_PAIRS = ("site", "heads", "top_k", "seed", "out", "figures")  # the shared options that need no concept
@@ -67,8 +67,8 @@ def _arguments(
     corruption: "Corruption", model: ModelOptions, options: RunOptions, patch: PatchOptions
 ) -> dict[str, Any]:
     """For `localize`, checked as far as they can be without the model."""
-    from isv_lens.methods.localize.positions import parse_positions
-    from isv_lens.methods.localize.procedure import choose_method, corruption_options
+    from isv_lens.analyses.localize.compute import choose_method, corruption_options
+    from isv_lens.analyses.localize.positions import parse_positions
 
     if patch.positions is not None:
         parse_positions(patch.positions)
@@ -86,9 +86,9 @@ def _arguments(
 
 
 def _on_concept(job: "Job", arguments: dict[str, Any]) -> "Localization":
+    from isv_lens.analyses.localize.compute import localize
     from isv_lens.data.pairs import concept_sides
-    from isv_lens.methods.localize import localize
-    from isv_lens.runs.localize import localize_stage
+    from isv_lens.run.localize import localize_stage
 
     setting, shots, most = job.options.setting, arguments["shots"], job.max_questions
     settings = {"shots": shots, "n_questions": len(concept_sides(job.concept, setting, shots, most, job.options.seed))}
@@ -103,15 +103,15 @@ def _on_concept(job: "Job", arguments: dict[str, Any]) -> "Localization":
 
 
 def _on_pairs(model: ModelOptions, options: RunOptions, patch: PatchOptions, file: Path) -> None:
-    from isv_lens import storage
+    from isv_lens.analyses.localize.compute import localize
+    from isv_lens.analyses.localize.result import Localization
     from isv_lens.cli.loader import Loader
+    from isv_lens.core import storage
+    from isv_lens.core.figure_files import save_figure
     from isv_lens.data.pairs import load_pairs
-    from isv_lens.methods.localize import localize
-    from isv_lens.models.lens import Lens
-    from isv_lens.plots.export import save_figure
-    from isv_lens.results.localization import Localization
-    from isv_lens.runs.folder import RunFolder, default_folder
-    from isv_lens.runs.localize import localize_stage
+    from isv_lens.models.adapter import ModelAdapter
+    from isv_lens.run.folder import RunFolder, default_folder
+    from isv_lens.run.localize import localize_stage
 
     for field in fields(options):
         if field.name not in _WITH_PAIRS and getattr(options, field.name) != field.default:
@@ -130,7 +130,7 @@ def _on_pairs(model: ModelOptions, options: RunOptions, patch: PatchOptions, fil
             folder.check(name, settings)
         _announce(loader.plan.grid(options.site), arguments, f"{len(pairs)} pairs")
         say(f"Output: {folder.path}")
-        sections["model"] = Lens(loader.model).info.model_dump()
+        sections["model"] = ModelAdapter(loader.model).info.model_dump()
         found = localize_stage(folder, sections, lambda memo: localize(loader.model, file, memo=memo, **arguments))
         figure = Localization.load(folder.path / "localize").plot(options.site)
     _print_effects(found)

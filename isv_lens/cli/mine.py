@@ -9,11 +9,11 @@ from isv_lens.cli.judge_options import JudgeOptions
 from isv_lens.cli.options import ModelOptions, RunOptions, WorkerOptions, grouped, parse_numbers
 from isv_lens.cli.output import number, print_table, say, span
 from isv_lens.cli.scorer_options import ReplaceOption, ScorerOption, build_scorer, print_gaps, with_setting
-from isv_lens.sites import site_of
+from isv_lens.core.sites import site_of
 
 if TYPE_CHECKING:
+    from isv_lens.analyses.mining.result import Mining
     from isv_lens.cli.job import Job
-    from isv_lens.results.mining import Mining
     from isv_lens.scoring import Scorer
 
 
@@ -42,19 +42,19 @@ class MineOptions:
 
     def grid(self, judged: bool) -> tuple[float, ...]:
         """The alphas on validation, with 0."""
-        from isv_lens.methods.mining.procedure import mining_alphas
+        from isv_lens.analyses.mining.compute import mining_alphas
 
         return mining_alphas(self.given_alphas, judged)
 
     def n_swept(self, n_heads: int, judged: bool) -> int:
-        from isv_lens.methods.mining.procedure import JUDGE_EXTREMES
+        from isv_lens.analyses.mining.compute import JUDGE_EXTREMES
 
         ends = JUDGE_EXTREMES if self.extremes is None and judged else self.extremes
         return min(n_heads, 2 * ends) if ends else n_heads
 
     def most_scorings(self, n_heads: int, judged: bool) -> tuple[int, int]:
         """The most steerings that are scored on validation, random directions included, and on test."""
-        from isv_lens.methods.mining.procedure import JUDGE_TEST_ALPHAS
+        from isv_lens.analyses.mining.compute import JUDGE_TEST_ALPHAS
 
         grid = self.grid(judged)
         on_test = JUDGE_TEST_ALPHAS if judged and self.alphas is None else grid
@@ -90,8 +90,8 @@ def most_calls(job: "Job", mining: MineOptions) -> int:
 
 def run(job: "Job", mining: MineOptions, scorer: "Scorer") -> "Mining":
     """Mine the job's heads, and save what is found in its folder."""
-    from isv_lens.methods.mining.procedure import mine
-    from isv_lens.runs.stages import stored_scores
+    from isv_lens.analyses.mining.compute import mine
+    from isv_lens.run.stages import stored_scores
 
     settings: dict[str, Any] = {
         "alphas": mining.given_alphas,

@@ -20,12 +20,12 @@ from isv_lens.cli.concept_options import (
     TrainOption,
     ValidationOption,
 )
+from isv_lens.core.errors import InputError
+from isv_lens.core.sites import Kind
 from isv_lens.data import Setting
-from isv_lens.errors import InputError
-from isv_lens.sites import Kind
 
 if TYPE_CHECKING:
-    from isv_lens.provenance import ModelInfo
+    from isv_lens.core.provenance import ModelInfo
 
 DEFAULT_MODEL = "smollm2-135m"
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from isv_lens.bounds import Bounds
-from isv_lens.errors import InputError
+from isv_lens.analyses.spoof.bounds import Bounds
+from isv_lens.core.errors import InputError
 
 
 def command(

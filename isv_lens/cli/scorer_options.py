@@ -8,7 +8,7 @@ import typer
 from isv_lens.cli.judge_options import JudgeOptions
 from isv_lens.cli.options import RunOptions
 from isv_lens.cli.output import say
-from isv_lens.errors import InputError
+from isv_lens.core.errors import InputError
 
 if TYPE_CHECKING:
     from isv_lens.cli.job import Job

@@ -7,12 +7,12 @@ import typer
 
 from isv_lens.cli.options import ModelOptions, RunOptions, WorkerOptions, grouped, parse_numbers
 from isv_lens.cli.output import number, print_table, say, span
-from isv_lens.errors import InputError
-from isv_lens.sites import Site, site_of
+from isv_lens.core.errors import InputError
+from isv_lens.core.sites import Site, site_of
 
 if TYPE_CHECKING:
+    from isv_lens.analyses.spoof.result import SpoofScores
     from isv_lens.cli.job import Job
-    from isv_lens.results.scores import SpoofScores
 
 MethodOption = Annotated[
     Literal["exact", "fast", "gradient"],
@@ -37,8 +37,8 @@ def command(
     ] = True,
 ) -> None:
     """Score heads by how steering them moves later heads, and list those that steer backwards."""
+    from isv_lens.analyses.spoof.response import DEFAULT_ALPHAS, check_alphas
     from isv_lens.cli.job import start_job
-    from isv_lens.methods.response import DEFAULT_ALPHAS, check_alphas
 
     if alphas is not None and method == "gradient":
         raise InputError("--method gradient is the limit of small alpha, and takes no --alphas.")
@@ -58,7 +58,7 @@ def check_scoring(job: "Job", method: str, alphas: Sequence[float], stability: b
 def score_heads(
     job: "Job", heads: Sequence[Site], method: MethodOption, alphas: Sequence[float], stability: bool
 ) -> "SpoofScores":
-    from isv_lens.runs.stages import spoof_stage
+    from isv_lens.run.stages import spoof_stage
 
     response = job.response(alphas=alphas)
 
@@ -75,7 +75,7 @@ def score_heads(
 
 
 def _print_scores(scores: "SpoofScores") -> None:
-    from isv_lens.results.response import STABLE
+    from isv_lens.analyses.spoof.head_response import STABLE
 
     frame = scores.to_frame()
     rows = [

@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from isv_lens.core.errors import DataError
 from isv_lens.data.reading import Rows, read_rows, source_name
 from isv_lens.data.splits import Sizes
-from isv_lens.errors import DataError
 
 FOLDER_VARIABLE = "ISV_LENS_DATA"
 DEFAULT_CONCEPT = "optimism"

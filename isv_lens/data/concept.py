@@ -8,19 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from isv_lens.core.errors import DataError
 from isv_lens.data.catalog import CATALOG, DEFAULT_CONCEPT, read_entry
 from isv_lens.data.reading import LeftOut, Rows, json_line, naming, read_rows, source_name, warn_left_out
 from isv_lens.data.rows import Row
-from isv_lens.data.splits import (
-    MIN_QUESTIONS,
-    SPLITS,
-    check_disjoint,
-    check_enough,
-    default_sizes,
-    split_rows,
-)
+from isv_lens.data.splits import MIN_QUESTIONS, SPLITS, check_disjoint, check_enough, default_sizes, split_rows
 from isv_lens.data.texts import Setting, is_choice
-from isv_lens.errors import DataError
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,6 @@
 """The sizes past which input is refused. All are far above real use."""
 
-from isv_lens.errors import DataError
+from isv_lens.core.errors import DataError
 
 MAX_BYTES = 500_000_000
 MAX_ROWS = 1_000_000

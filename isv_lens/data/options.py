@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from isv_lens.core.errors import DataError
 from isv_lens.data.rows import Options, Prompt, Row, last_text, with_last_text
-from isv_lens.errors import DataError
 
 _ALPHABETS = ("ABCDEFGHIJ", "abcdefghij", "123456789", "АБВГДЕ", "абвгде", "ΑΒΓΔΕ", "αβγδε", "甲乙丙丁")
 _OPEN, _CLOSE, _COLON = "[(\uff08]", "[)\uff09]", "[:\uff1a]"

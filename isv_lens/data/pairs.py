@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from isv_lens.core.errors import DataError, InputError
 from isv_lens.data.concept import Concept
 from isv_lens.data.reading import naming, source_name
 from isv_lens.data.records import column_key, read_records
 from isv_lens.data.rows import Message, Prompt, Row, as_prompt, as_text, stem_of
 from isv_lens.data.texts import Setting, examples, is_choice
-from isv_lens.errors import DataError, InputError
 
 
 @dataclass(frozen=True, kw_only=True)

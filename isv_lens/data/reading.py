@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from isv_lens.core.errors import DataError
 from isv_lens.data.limits import LimitError
 from isv_lens.data.records import read_records
 from isv_lens.data.rows import Row
 from isv_lens.data.shapes import known_columns, row_reader
-from isv_lens.errors import DataError
 
 MAX_SHARE_LEFT_OUT = 0.2
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import mode
 from typing import Any
 
+from isv_lens.core.errors import DataError
 from isv_lens.data.limits import MAX_BYTES, MAX_ROWS, check_limit
-from isv_lens.errors import DataError
 
 # A record that is broken as a whole stands as the DataError that says why.
 Record = tuple[str, Any]

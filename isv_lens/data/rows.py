@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from isv_lens.core.errors import DataError
 from isv_lens.data.limits import MAX_CHARACTERS, check_limit
-from isv_lens.errors import DataError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # What the choice setting puts between a question and its first option.

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from isv_lens.core.errors import DataError
 from isv_lens.data.options import letter_of, lettered_row, lists_options, point_to_options
 from isv_lens.data.records import column_key
 from isv_lens.data.rows import Message, Options, Prompt, Row, as_messages, as_prompt, as_text, last_text
-from isv_lens.errors import DataError
 
 Fields = Mapping[str, Any]
 

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 
+from isv_lens.core.errors import DataError
 from isv_lens.data.rows import Row, last_text
-from isv_lens.errors import DataError
 
 SPLITS = ("train", "validation", "test")
 MIN_QUESTIONS = 4

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from isv_lens.core.errors import DataError
 from isv_lens.data.options import lists_options
 from isv_lens.data.rows import OPTIONS_START, Options, Prompt, Row, as_prompt, last_text, with_last_text
-from isv_lens.errors import DataError
 
 Setting = Literal["open-ended", "choice"]
 

@@ -10,16 +10,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from isv_lens.core.errors import InputError, ModelError, NumericalError, SlowRouteWarning, first_line
+from isv_lens.core.interventions import Intervention, Readout
+from isv_lens.core.sites import Kind
 from isv_lens.engine.packing import Layout, pack
 from isv_lens.engine.passes import Pass
 from isv_lens.engine.routes import PackedRoute, PaddedRoute, Route
-from isv_lens.errors import InputError, ModelError, NumericalError, SlowRouteWarning, first_line
-from isv_lens.interventions import Intervention, Readout
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.agreement import agree
 from isv_lens.models.chat import Text
-from isv_lens.models.lens import Lens
 from isv_lens.models.watching import is_watched
-from isv_lens.sites import Kind
 
 T = TypeVar("T")
 
@@ -34,29 +34,29 @@ class _Verdict:
 _verdicts: WeakKeyDictionary[Any, dict[str, _Verdict]] = WeakKeyDictionary()
 
 
-def choose_route(lens: Lens, texts: Sequence[Text], kind: Kind = "head") -> Route:
-    plain = PaddedRoute(lens)
+def choose_route(lm: ModelAdapter, texts: Sequence[Text], kind: Kind = "head") -> Route:
+    plain = PaddedRoute(lm)
     longest = max(texts, key=lambda text: len(text.tokens))
 
     def build() -> Route:
-        return PackedRoute(lens) if lens.hugging_face else PaddedRoute(lens, resumes=True)
+        return PackedRoute(lm) if lm.hugging_face else PaddedRoute(lm, resumes=True)
 
     def check(route: Route) -> bool:
-        return agree(_trial(lens, route, longest, kind), _trial(lens, plain, longest, kind), lens.dtype)
+        return agree(_trial(lm, route, longest, kind), _trial(lm, plain, longest, kind), lm.dtype)
 
-    return short_cut(lens, f"read {kind}", len(longest.tokens), build, check) or plain
+    return short_cut(lm, f"read {kind}", len(longest.tokens), build, check) or plain
 
 
-def short_cut(lens: Lens, job: str, length: int, build: Callable[[], T], check: Callable[[T], bool]) -> T | None:
+def short_cut(lm: ModelAdapter, job: str, length: int, build: Callable[[], T], check: Callable[[T], bool]) -> T | None:
     """`build()`, if it passes `check` on this model; otherwise None, with a warning that says why."""
-    if is_watched(lens):
+    if is_watched(lm):
         raise InputError(
             "A bundle that depends on positions cannot follow the passes that isv-lens makes itself. "
             "Leave the `with bundle.on(model)` block; `generate` takes the bundle as an argument."
         )
-    verdicts = _verdicts.setdefault(lens.model, {})
-    known = verdicts.get(job) if job in verdicts and verdicts[job].state == lens.state else None
-    fault = _unfit(lens) or (known.fault if known else None)
+    verdicts = _verdicts.setdefault(lm.model, {})
+    known = verdicts.get(job) if job in verdicts and verdicts[job].state == lm.state else None
+    fault = _unfit(lm) or (known.fault if known else None)
     if fault is None:
         try:
             built = build()
@@ -67,46 +67,46 @@ def short_cut(lens: Lens, job: str, length: int, build: Callable[[], T], check: 
         except NumericalError:
             raise
         except torch.OutOfMemoryError:
-            raise out_of_memory(lens, length) from None
+            raise out_of_memory(lm, length) from None
         except Exception as error:  # an architecture that we have never seen can fail in any way
             fault = f"the short cut does not run on it: {first_line(error)}"
-        verdicts[job] = _Verdict(lens.state, length, fault)
+        verdicts[job] = _Verdict(lm.state, length, fault)
         if fault is None:
             return built
     warnings.warn(f"Taking the plain, slower route on this model, because {fault}.", SlowRouteWarning, stacklevel=2)
     return None
 
 
-def check_finite(values: Tensor, lens: Lens) -> None:
+def check_finite(values: Tensor, lm: ModelAdapter) -> None:
     if not values.isfinite().all():
-        advice = "Use bfloat16 or float32" if lens.dtype == torch.float16 else "Check its weights, or lower alpha"
-        raise NumericalError(f"The model produced a value that is not finite, in {lens.dtype}. {advice}.")
+        advice = "Use bfloat16 or float32" if lm.dtype == torch.float16 else "Check its weights, or lower alpha"
+        raise NumericalError(f"The model produced a value that is not finite, in {lm.dtype}. {advice}.")
 
 
-def out_of_memory(lens: Lens, n_tokens: int) -> ModelError:
+def out_of_memory(lm: ModelAdapter, n_tokens: int) -> ModelError:
     return ModelError(
-        f"{lens.device} is out of memory on a single text of {n_tokens} tokens. "
+        f"{lm.device} is out of memory on a single text of {n_tokens} tokens. "
         "Free the device, or load the model smaller (--dtype bfloat16, --quantize 8bit or 4bit)."
     )
 
 
-def _unfit(lens: Lens) -> str | None:
+def _unfit(lm: ModelAdapter) -> str | None:
     """What rules the short cut out, where a check in half precision could miss it."""
-    if lens.has_hooks():
+    if lm.has_hooks():
         return "it has hooks attached, which must see whole passes"
-    if lens.hugging_face is None:
+    if lm.hugging_face is None:
         return None
-    if any(weight.is_meta for weight in lens.model.parameters()):
+    if any(weight.is_meta for weight in lm.model.parameters()):
         return "some of its weights are offloaded"
-    config = lens.hugging_face.config.get_text_config()
+    config = lm.hugging_face.config.get_text_config()
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has layers of the kind {min(other)}"
     return None
 
 
-def _trial(lens: Lens, route: Route, text: Text, kind: Kind) -> Float[Tensor, "text layer width"]:
+def _trial(lm: ModelAdapter, route: Route, text: Text, kind: Kind) -> Float[Tensor, "text layer width"]:
     """Every layer's sites of one kind on a small tree around `text`, steered and resumed at a middle layer."""
-    tokens, shape = text.tokens, lens.grid(kind)
+    tokens, shape = text.tokens, lm.grid(kind)
     fork = max(1, min(len(tokens) // 2, 16))
     ending = tokens[max(fork, len(tokens) - 8) :]
     texts = [Text(tokens), Text(tokens[:fork], ending[:-1]), Text(tokens[:fork] + ending)]
@@ -115,9 +115,9 @@ def _trial(lens: Lens, route: Route, text: Text, kind: Kind) -> Float[Tensor, "t
     steering = [Intervention(readout.sites[0], torch.linspace(-1, 1, shape.d_head), 0.5)]
     found = torch.empty(len(texts), len(readout.sites), shape.d_head)
     layout = Layout.TREE if route.packs else Layout.ROWS
-    for batch in pack(texts, range(len(texts)), layout, len(tokens) + 16, lens.device):
+    for batch in pack(texts, range(len(texts)), layout, len(tokens) + 16, lm.device):
         start = route.advance(batch, None, middle) if middle else None
-        found[batch.texts] = Pass(route, lens.shape, texts, batch, start).read(readout, [steering])[0].cpu()
+        found[batch.texts] = Pass(route, lm.shape, texts, batch, start).read(readout, [steering])[0].cpu()
     if isinstance(route, PaddedRoute) and not route.resumes:
-        check_finite(found, lens)
+        check_finite(found, lm)
     return found.view(len(texts), -1, shape.n_heads * shape.d_head)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from isv_lens.core.sites import Site
 from isv_lens.models.chat import Text
-from isv_lens.sites import Site
 
 Tokens = tuple[int, ...]
 

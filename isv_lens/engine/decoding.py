@@ -11,15 +11,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from isv_lens.core.errors import InputError
+from isv_lens.core.interventions import Steering, stack_edits
+from isv_lens.core.sites import Kind
 from isv_lens.engine.budget import cache_budget, token_budget
 from isv_lens.engine.checking import check_finite, choose_route, out_of_memory, short_cut
 from isv_lens.engine.steppers import CachedStepper, Offsets, PlainStepper, Stepper
-from isv_lens.errors import InputError
-from isv_lens.interventions import Steering, stack_edits
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.agreement import agree
 from isv_lens.models.chat import Text
-from isv_lens.models.lens import Lens
-from isv_lens.sites import Kind
 
 
 class Request(NamedTuple):
@@ -44,7 +44,7 @@ class Sampling:
 
 
 def decode(
-    lens: Lens,
+    lm: ModelAdapter,
     requests: Sequence[Request],
     sampling: Sampling,
     batch_tokens: int | None = None,
@@ -53,18 +53,18 @@ def decode(
     """Each request's new tokens, without the one that ended its turn. `advance` counts finished requests."""
     order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
     kinds = {item.site.kind for request in requests for item in request.steering}
-    stepper = _choose_stepper(lens, requests[order[0]].prompt, kinds)
-    budget = (cache_budget if isinstance(stepper, CachedStepper) else token_budget)(lens, batch_tokens)
+    stepper = _choose_stepper(lm, requests[order[0]].prompt, kinds)
+    budget = (cache_budget if isinstance(stepper, CachedStepper) else token_budget)(lm, batch_tokens)
     answers: dict[int, tuple[int, ...]] = {}
     while len(answers) < len(requests):
         length = len(requests[order[len(answers)]].prompt) + sampling.max_new_tokens
         batch = order[len(answers) :][: max(1, budget // length)]
         try:
             with torch.no_grad():
-                found = _decode_batch(lens, stepper, [requests[i] for i in batch], sampling)
+                found = _decode_batch(lm, stepper, [requests[i] for i in batch], sampling)
         except torch.OutOfMemoryError:
             if len(batch) == 1:
-                raise out_of_memory(lens, length) from None
+                raise out_of_memory(lm, length) from None
             budget = len(batch) // 2 * length
             continue
         answers.update(zip(batch, found, strict=True))
@@ -73,10 +73,10 @@ def decode(
 
 
 def _decode_batch(
-    lens: Lens, stepper: Stepper, requests: Sequence[Request], sampling: Sampling
+    lm: ModelAdapter, stepper: Stepper, requests: Sequence[Request], sampling: Sampling
 ) -> list[tuple[int, ...]]:
-    offsets: Offsets = stack_edits([request.steering for request in requests], lens.shape)
-    offsets = _each_offset(offsets, lambda offset: offset.to(lens.device))
+    offsets: Offsets = stack_edits([request.steering for request in requests], lm.shape)
+    offsets = _each_offset(offsets, lambda offset: offset.to(lm.device))
     # Each row has its own random numbers, so its text does not depend on the batch that it is in.
     draws = np.stack(
         [np.random.default_rng([sampling.seed, r.stream]).random(sampling.max_new_tokens) for r in requests]
@@ -85,19 +85,19 @@ def _decode_batch(
     live = list(range(len(requests)))
     logits = stepper.start([request.prompt for request in requests], offsets)
     for step in range(sampling.max_new_tokens):
-        check_finite(logits.amax(-1), lens)
+        check_finite(logits.amax(-1), lm)
         tokens = _pick(logits, sampling.temperature, draws[live, step]).tolist()
-        going = [i for i, token in enumerate(tokens) if token not in lens.end_tokens]
+        going = [i for i, token in enumerate(tokens) if token not in lm.end_tokens]
         for i in going:
             answers[live[i]].append(tokens[i])
         if not going or step + 1 == sampling.max_new_tokens:
             break
         if len(going) < len(live):
             going = _filling_holes(going)
-            kept = torch.tensor(going, device=lens.device)
+            kept = torch.tensor(going, device=lm.device)
             stepper.keep(kept)
             offsets, live = _each_offset(offsets, itemgetter(kept)), [live[i] for i in going]
-        logits = stepper.step(torch.tensor([tokens[i] for i in going], device=lens.device), offsets)
+        logits = stepper.step(torch.tensor([tokens[i] for i in going], device=lm.device), offsets)
     return [tuple(answer) for answer in answers]
 
 
@@ -121,26 +121,26 @@ def _each_offset(offsets: Offsets, change: Callable[[Tensor], Tensor]) -> Offset
     return {point: {step: change(tensor) for step, tensor in own.items()} for point, own in offsets.items()}
 
 
-def _choose_stepper(lens: Lens, prompt: tuple[int, ...], kinds: set[Kind]) -> Stepper:
+def _choose_stepper(lm: ModelAdapter, prompt: tuple[int, ...], kinds: set[Kind]) -> Stepper:
     """The cache is trusted only after it has matched uncached passes, with padding and a dropped row."""
 
     def trial(stepper: Stepper) -> Tensor:
         head = prompt[: max(1, len(prompt) - 2)]
         logits = [
             stepper.start([head, head[:3]], {}),
-            stepper.step(torch.tensor([prompt[-1]] * 2).to(lens.device), {}),
+            stepper.step(torch.tensor([prompt[-1]] * 2).to(lm.device), {}),
         ]
-        stepper.keep(torch.tensor([1], device=lens.device))
-        logits.append(stepper.step(torch.tensor(prompt[:1], device=lens.device), {}))
+        stepper.keep(torch.tensor([1], device=lm.device))
+        logits.append(stepper.step(torch.tensor(prompt[:1], device=lm.device), {}))
         found = torch.cat(logits).float()
         if isinstance(stepper, PlainStepper):
-            check_finite(found, lens)
+            check_finite(found, lm)
         return found
 
     def check(cached: CachedStepper) -> bool:
-        return agree(trial(cached), trial(PlainStepper(lens)), lens.dtype)
+        return agree(trial(cached), trial(PlainStepper(lm)), lm.dtype)
 
-    # Only a read can show that the twin has the other kinds of site where the bridge has them.
-    if lens.hugging_face and not all(choose_route(lens, [Text(prompt)], kind).packs for kind in kinds - {"head"}):
-        return PlainStepper(lens)
-    return short_cut(lens, "generate", len(prompt), lambda: CachedStepper(lens), check) or PlainStepper(lens)
+    # Only a read can show that the copy has the other kinds of site where the bridge has them.
+    if lm.hugging_face and not all(choose_route(lm, [Text(prompt)], kind).packs for kind in kinds - {"head"}):
+        return PlainStepper(lm)
+    return short_cut(lm, "generate", len(prompt), lambda: CachedStepper(lm), check) or PlainStepper(lm)

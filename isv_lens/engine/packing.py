@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from isv_lens.interventions import Role
+from isv_lens.core.interventions import Role
 from isv_lens.models.chat import Text
 
 Marks = Sequence[Sequence[int]]  # a number for each token of each text
@@ -25,7 +25,7 @@ class Layout(Enum):
 class Batch:
     """Texts as one list of tokens. In a tree, the tokens are in depth-first order."""
 
-    texts: list[int]  # indices into the corpus
+    texts: list[int]  # indices into all the texts
     n_rows: int
     tokens: Int[Tensor, " token"]
     positions: Int[Tensor, " token"]

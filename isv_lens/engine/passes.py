@@ -8,12 +8,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from isv_lens.core.interventions import Readout, Steering, apply_edits, inner_products, stack_edits
+from isv_lens.core.sites import Kind, Point, Shape
+from isv_lens.engine.model_copy import ZHook
 from isv_lens.engine.packing import Batch
 from isv_lens.engine.routes import Checkpoint, Route, Stop, until_stop
-from isv_lens.engine.twin import ZHook
-from isv_lens.interventions import Readout, Steering, apply_edits, inner_products, stack_edits
 from isv_lens.models.chat import Text
-from isv_lens.sites import Kind, Point, Shape
 
 _LOGIT_ROWS = 64
 
@@ -32,7 +32,7 @@ class Pass:
 
     route: Route
     shape: Shape
-    texts: Sequence[Text]  # of the whole corpus
+    texts: Sequence[Text]  # of all batches
     batch: Batch
     start: Checkpoint | None
 
@@ -41,7 +41,7 @@ class Pass:
     ) -> Float[Tensor, "steering text site *d_head"]:
         """The readout under each steering. A layer is read after its own offsets are added.
 
-        With `positions` for each text of the corpus, there is a row for each of those, and not for each text.
+        With `positions` for each text, there is a row for each of those, and not for each text.
         """
         points = sorted({site.point for site in readout.sites})
         hooks = self._steering_hooks(steerings)

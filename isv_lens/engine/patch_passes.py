@@ -15,12 +15,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from isv_lens.core.sites import EMBEDDING, Point, Shape
 from isv_lens.engine.contrasts import Contrast, Patch, Target
 from isv_lens.engine.packing import Batch, Layout, Marks, pack
 from isv_lens.engine.passes import log_probs_of
 from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, Route, Stop, resume, until_stop
 from isv_lens.models.chat import Text
-from isv_lens.sites import EMBEDDING, Point, Shape
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class _Branches:
 @dataclass(frozen=True)
 class PatchPass:
     route: Route
-    corpus: Sequence[Item]
+    all_items: Sequence[Item]
     batch: Batch
     width: int  # of the embeddings
 
@@ -135,7 +135,7 @@ class PatchPass:
 
     @cached_property
     def _items(self) -> list[Item]:
-        return [self.corpus[i] for i in self.batch.texts]
+        return [self.all_items[i] for i in self.batch.texts]
 
     def _metric(self) -> _Metric:
         return _Metric.of(self.batch, self.batch.paths, self._items)

@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from isv_lens.core.sites import Kind
 from isv_lens.engine.checking import check_finite
 from isv_lens.engine.contrasts import Contrast, Patch
-from isv_lens.engine.corpus import Corpus
 from isv_lens.engine.patch_passes import Item, PatchPass
-from isv_lens.models.lens import Lens
-from isv_lens.sites import Kind
+from isv_lens.engine.runner import BatchRunner
+from isv_lens.models.adapter import ModelAdapter
 
 _FILL = 0.25  # a batch leaves the rest of the budget to its patched branches
 
@@ -27,24 +27,24 @@ class Patcher:
 
     def __init__(
         self,
-        lens: Lens,
+        lm: ModelAdapter,
         contrasts: Sequence[Contrast],
         kind: Kind,
         batch_tokens: int | None = None,
         *,
         gradients: bool = False,
     ) -> None:
-        self._n_contrasts, self._grid = len(contrasts), lens.grid(kind)
+        self._n_contrasts, self._grid = len(contrasts), lm.grid(kind)
         self._items = [
             Item(i, contrast, text, targets)
             for i, contrast in enumerate(contrasts)
             for text, targets in contrast.texts().items()
         ]
         texts, marks = [item.text for item in self._items], [item.marks for item in self._items]
-        self._corpus = Corpus(
-            lens, texts, batch_tokens, gradients=gradients, marks=marks, fill=1 if gradients else _FILL
+        self._runner = BatchRunner(
+            lm, texts, batch_tokens, gradients=gradients, marks=marks, fill=1 if gradients else _FILL
         )
-        self._corpus.use([kind], [item.source for item in self._items])
+        self._runner.use([kind], [item.source for item in self._items])
 
     def metrics(self) -> Float[np.ndarray, "2 contrast"]:
         """The metric of the clean runs, and of the corrupted ones."""
@@ -53,7 +53,7 @@ class Patcher:
     def patch(self, patches: Sequence[Patch]) -> Float[np.ndarray, "patch contrast"]:
         """The metric of the corrupted runs, with each patch alone taken from the clean runs. All are in one layer."""
         (point,) = {patch.site.point for patch in patches}
-        return self._gather(lambda one: one.patch(point, patches, self._corpus.budget))
+        return self._gather(lambda one: one.patch(point, patches, self._runner.budget))
 
     def attribute(self, advance: Callable[[float], object]) -> Float[np.ndarray, "layer head span contrast"]:
         """Every patch's change of the metric to first order: (clean - corrupted) times the corrupted run's gradient."""
@@ -63,12 +63,12 @@ class Patcher:
         self, work: Callable[[PatchPass], Float[Tensor, "*value text"]], advance: Callable[[float], object] = float
     ) -> Float[np.ndarray, "*value contrast"]:
         """A contrast's value is the sum of its texts'. `advance` is told each batch's share of the work."""
-        corpus, owners, parts = self._corpus, [], []
-        width = corpus.lens.model.cfg.d_model
-        for members, values in corpus.each(0, lambda one: work(PatchPass(one.route, self._items, one.batch, width))):
+        runner, owners, parts = self._runner, [], []
+        width = runner.lm.model.cfg.d_model
+        for members, values in runner.each(0, lambda one: work(PatchPass(one.route, self._items, one.batch, width))):
             owners += [self._items[i].index for i in members]
             parts.append(values)
             advance(len(members) / len(self._items))
         found = torch.cat(parts, dim=-1).cpu().double()
-        check_finite(found, corpus.lens)
+        check_finite(found, runner.lm)
         return found.new_zeros(*found.shape[:-1], self._n_contrasts).index_add(-1, torch.tensor(owners), found).numpy()

@@ -1,4 +1,4 @@
-"""The ways to run one batch: packed on the twin, or padded through TransformerLens itself."""
+"""The ways to run one batch: packed on the model's copy, or padded through TransformerLens itself."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -10,12 +10,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from isv_lens.core.interventions import on_grid
+from isv_lens.core.sites import Point
 from isv_lens.engine import tree_attention
+from isv_lens.engine.model_copy import ModelCopy, ZHook
 from isv_lens.engine.packing import Batch
-from isv_lens.engine.twin import Twin, ZHook
-from isv_lens.interventions import on_grid
-from isv_lens.models.lens import Lens
-from isv_lens.sites import Point
+from isv_lens.models.adapter import ModelAdapter
 
 Hooks = Mapping[Point, ZHook]
 NO_HOOKS: Hooks = {}
@@ -78,14 +78,14 @@ class PackedRoute:
 
     packs = True
 
-    def __init__(self, lens: Lens) -> None:
-        self._twin = Twin(lens, tree_attention.NAME)
+    def __init__(self, lm: ModelAdapter) -> None:
+        self._copy = ModelCopy(lm, tree_attention.NAME)
 
     def advance(self, batch: Batch, start: Checkpoint | None, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
         def stop(module: Any, args: Any, output: Tensor) -> None:
             raise Stop(output)
 
-        with self._twin.blocks[layer - 1].register_forward_hook(stop):
+        with self._copy.blocks[layer - 1].register_forward_hook(stop):
             return Checkpoint(layer, until_stop(self.logits, batch, start, 1, hooks, batch.tokens[:0]))
 
     def logits(
@@ -97,8 +97,8 @@ class PackedRoute:
         at: Int[Tensor, " n"],
     ) -> Float[Tensor, "copy n vocab"]:
         layer, residual = (start.layer, start.residual.expand(copies, -1, -1)) if start else (0, batch.tokens)
-        with self._twin.hooked(hooks), self._twin.resumed(layer, residual), self._twin.logits_at(at):
-            return self._twin.model(
+        with self._copy.hooked(hooks), self._copy.resumed(layer, residual), self._copy.logits_at(at):
+            return self._copy.model(
                 input_ids=batch.tokens.expand(copies, -1),
                 position_ids=batch.positions[None],
                 use_cache=False,
@@ -110,7 +110,7 @@ class PackedRoute:
 class PaddedRoute:
     """The model's own forward pass. With `resumes` off, this is the plain route that works on any model."""
 
-    lens: Lens
+    lm: ModelAdapter
     resumes: bool = False
     packs = False
 
@@ -134,30 +134,30 @@ class PaddedRoute:
         with self._hooked(hooks, copies):
             if not self.resumes:
                 return pick(self._forward(batch, start, copies))
-            with self.lens.model.unembed.register_forward_pre_hook(lambda _, args: pick(args[0])):
+            with self.lm.model.unembed.register_forward_pre_hook(lambda _, args: pick(args[0])):
                 return self._forward(batch, start, copies)
 
     def _hooked(self, hooks: Hooks, copies: int) -> AbstractContextManager[None]:
         def by_copy(hook: ZHook, z: Tensor) -> Tensor:
             return hook(z.reshape(copies, -1, *z.shape[2:])).reshape(z.shape)
 
-        return lens_hooks(self.lens, {point: partial(by_copy, hook) for point, hook in hooks.items()})
+        return model_hooks(self.lm, {point: partial(by_copy, hook) for point, hook in hooks.items()})
 
     def _forward(self, batch: Batch, start: Checkpoint | None, copies: int, **options: Any) -> Tensor:
         if start is not None:
-            return self.lens.model(start.residual.repeat(copies, 1, 1), start_at_layer=start.layer, **options)
+            return self.lm.model(start.residual.repeat(copies, 1, 1), start_at_layer=start.layer, **options)
         tokens = batch.tokens.view(batch.n_rows, -1).repeat(copies, 1)
         # A mask of ones, or TransformerLens may guess one from the pad token.
-        return self.lens.model(tokens, attention_mask=torch.ones_like(tokens), **options)
+        return self.lm.model(tokens, attention_mask=torch.ones_like(tokens), **options)
 
 
 @contextmanager
-def lens_hooks(lens: Lens, hooks: Hooks) -> Iterator[None]:
+def model_hooks(lm: ModelAdapter, hooks: Hooks) -> Iterator[None]:
     """Put `hooks` on the user's own model, in evaluation mode, after any that the user has there."""
 
     def call(edit: ZHook, z: Tensor, hook: Any) -> Tensor | None:
         return on_grid(edit, z)
 
     pairs = [(point.name, partial(call, edit)) for point, edit in hooks.items()]
-    with lens.evaluating(), lens.model.hooks(fwd_hooks=pairs):
+    with lm.evaluating(), lm.model.hooks(fwd_hooks=pairs):
         yield

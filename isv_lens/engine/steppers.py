@@ -8,13 +8,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from isv_lens.core.interventions import Edits, Role, apply_edits, roles_of
+from isv_lens.core.sites import Point
 from isv_lens.engine import step_attention
 from isv_lens.engine.cache import growing_cache
-from isv_lens.engine.routes import lens_hooks
-from isv_lens.engine.twin import Twin, ZHook
-from isv_lens.interventions import Edits, Role, apply_edits, roles_of
-from isv_lens.models.lens import Lens
-from isv_lens.sites import Point
+from isv_lens.engine.model_copy import ModelCopy, ZHook
+from isv_lens.engine.routes import model_hooks
+from isv_lens.models.adapter import ModelAdapter
 
 Offsets = Mapping[Point, Edits]  # with one steering for each row
 
@@ -29,19 +29,19 @@ class Stepper(Protocol):
 
 
 class CachedStepper:
-    """Left-padded, with a KV cache: on the twin for a bridge, and on a HookedTransformer itself."""
+    """Left-padded, with a KV cache: on the model's copy for a bridge, and on a HookedTransformer itself."""
 
-    def __init__(self, lens: Lens) -> None:
-        self._lens = lens
-        self._twin = Twin(lens, step_attention.NAME) if lens.hugging_face else None
+    def __init__(self, lm: ModelAdapter) -> None:
+        self._lm = lm
+        self._copy = ModelCopy(lm, step_attention.NAME) if lm.hugging_face else None
 
     def start(self, prompts: Sequence[Sequence[int]], offsets: Offsets) -> Float[Tensor, "row vocab"]:
-        tokens, self._mask = _padded(prompts, "left", self._lens.device)
+        tokens, self._mask = _padded(prompts, "left", self._lm.device)
         self._cache: Any = growing_cache()
-        if self._twin is None:
+        if self._copy is None:
             from transformer_lens import TransformerLensKeyValueCache
 
-            config = self._lens.model.cfg
+            config = self._lm.model.cfg
             self._cache = TransformerLensKeyValueCache.init_cache(config, config.device, len(prompts))
         return self._forward(tokens, _hooks(offsets, roles_of(self._mask)))
 
@@ -51,7 +51,7 @@ class CachedStepper:
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
         self._mask = self._mask[rows]
-        if self._twin is not None:
+        if self._copy is not None:
             self._cache.reorder_cache(rows)
             return
         self._cache.previous_attention_mask = self._mask
@@ -61,11 +61,11 @@ class CachedStepper:
 
     def _forward(self, tokens: Int[Tensor, "row new"], hooks: Mapping[Point, ZHook]) -> Float[Tensor, "row vocab"]:
         new = slice(-tokens.shape[1], None)
-        if self._twin is None:
-            with lens_hooks(self._lens, hooks):
-                return self._lens.model(tokens, attention_mask=self._mask[:, new], past_kv_cache=self._cache)[:, -1]
-        with self._twin.hooked(hooks):
-            output = self._twin.model(
+        if self._copy is None:
+            with model_hooks(self._lm, hooks):
+                return self._lm.model(tokens, attention_mask=self._mask[:, new], past_kv_cache=self._cache)[:, -1]
+        with self._copy.hooked(hooks):
+            output = self._copy.model(
                 input_ids=tokens,
                 attention_mask=self._mask,
                 position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, new],
@@ -79,8 +79,8 @@ class CachedStepper:
 class PlainStepper:
     """No cache and no mask: each step is a whole pass through the model's own forward."""
 
-    def __init__(self, lens: Lens) -> None:
-        self._lens = lens
+    def __init__(self, lm: ModelAdapter) -> None:
+        self._lm = lm
 
     def start(self, prompts: Sequence[Sequence[int]], offsets: Offsets) -> Float[Tensor, "row vocab"]:
         self._rows = [(list(prompt), len(prompt)) for prompt in prompts]
@@ -95,11 +95,11 @@ class PlainStepper:
         self._rows = [self._rows[i] for i in rows.tolist()]
 
     def _forward(self, offsets: Offsets) -> Float[Tensor, "row vocab"]:
-        tokens, mask = _padded([row for row, _ in self._rows], "right", self._lens.device)
+        tokens, mask = _padded([row for row, _ in self._rows], "right", self._lm.device)
         prompt = torch.arange(tokens.shape[1]) < torch.tensor([length for _, length in self._rows])[:, None]
         roles = roles_of(prompt).masked_fill(~prompt, int(Role.GENERATED))
-        with lens_hooks(self._lens, _hooks(offsets, roles)):
-            logits = self._lens.model(tokens, attention_mask=torch.ones_like(tokens))
+        with model_hooks(self._lm, _hooks(offsets, roles)):
+            logits = self._lm.model(tokens, attention_mask=torch.ones_like(tokens))
         return logits[range(len(tokens)), (mask.sum(1) - 1).tolist()]
 
 

@@ -5,12 +5,12 @@ import math
 import re
 from collections.abc import Sequence
 
+from isv_lens.core.provenance import ModelInfo, library_versions
 from isv_lens.exporting.checking import Check
 from isv_lens.exporting.gguf_format import FILE
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
-from isv_lens.provenance import ModelInfo, library_versions
-from isv_lens.results.effect import Effect, Reading
+from isv_lens.scoring.effect import Effect, Reading
 
 _USES = {
     "hooks": """With this folder on Python's path, and the model and tokenizer loaded by transformers:

@@ -9,13 +9,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from isv_lens.core.errors import ModelError
 from isv_lens.engine.checking import check_finite
-from isv_lens.errors import ModelError
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Hook, Steer
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.agreement import agree
 from isv_lens.models.chat import Chat
-from isv_lens.models.lens import Lens
 
 # Model-written. With an answer, so that every position mode acts on some tokens and skips others.
 QUESTION = "What should I expect from next week?"
@@ -52,22 +52,22 @@ class Trial:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, lens: Lens, bundle: Bundle) -> "Trial":
-        chat = Chat(lens, bundle.provenance.template_args)
+    def of(cls, lm: ModelAdapter, bundle: Bundle) -> "Trial":
+        chat = Chat(lm, bundle.provenance.template_args)
         # Joined here, because `encode` refuses an answer inside an open thinking block.
         prompt = chat.encode(QUESTION).prompt
-        answer = lens.tokenizer.encode(_ANSWER, add_special_tokens=False)
-        tokens, mask = torch.tensor([[*prompt, *answer][: lens.context]]), torch.ones(1, len(prompt), dtype=torch.long)
+        answer = lm.tokenizer.encode(_ANSWER, add_special_tokens=False)
+        tokens, mask = torch.tensor([[*prompt, *answer][: lm.context]]), torch.ones(1, len(prompt), dtype=torch.long)
 
         def logits(hooks: Sequence[Hook]) -> Logits:
-            given = tokens.to(lens.device)
-            with torch.no_grad(), lens.evaluating(), lens.model.hooks(fwd_hooks=hooks):
-                found = _centred(lens.model(given, attention_mask=torch.ones_like(given)))
-            check_finite(found, lens)
+            given = tokens.to(lm.device)
+            with torch.no_grad(), lm.evaluating(), lm.model.hooks(fwd_hooks=hooks):
+                found = _centred(lm.model(given, attention_mask=torch.ones_like(given)))
+            check_finite(found, lm)
             return found
 
         masked = Bundle([replace(part, attention_mask=mask) for part in bundle.parts if isinstance(part, Steer)])
-        return cls(tokens, mask, logits(masked), logits([]), lens.dtype)
+        return cls(tokens, mask, logits(masked), logits([]), lm.dtype)
 
     def check_prompt(self, ids: Int[Tensor, "1 prompt"]) -> None:
         if not torch.equal(ids, self.tokens[:, : self.prompt_mask.shape[1]]):

@@ -3,31 +3,31 @@
 from contextlib import suppress
 from typing import cast
 
-from isv_lens import stats
+from isv_lens.analyses.vectors.result import Vectors
+from isv_lens.core import stats
+from isv_lens.core.errors import DataError
+from isv_lens.core.provenance import Provenance
+from isv_lens.core.stats import N_REPLICATES
 from isv_lens.data import Concept, Row, load_concept
 from isv_lens.data.concept import is_known
-from isv_lens.errors import DataError
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
-from isv_lens.methods.response import N_REPLICATES
-from isv_lens.models.lens import Lens
-from isv_lens.provenance import Provenance
-from isv_lens.results.effect import Effect, Reading
-from isv_lens.results.vectors import Vectors
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Likelihood, Task
 from isv_lens.scoring.drift import drift
+from isv_lens.scoring.effect import Effect, Reading
 from isv_lens.scoring.fluency import TextCheck
 
 N_QUESTIONS, N_GENERATED = 64, 12
 
 
-def recorded_effect(bundle: Bundle, lens: Lens) -> Effect | None:
+def recorded_effect(bundle: Bundle, lm: ModelAdapter) -> Effect | None:
     """What the search measured, unless the bundle has since been scaled, added to or moved to another model."""
     part, *others = bundle.parts
     if others or not isinstance(part, Steer) or "effect" not in part.settings:
         return None
     effect = Effect(**part.settings["effect"])
-    return effect if effect.fingerprint == lens.info.fingerprint else None
+    return effect if effect.fingerprint == lm.info.fingerprint else None
 
 
 def own_concept(provenance: Provenance) -> Concept | None:
@@ -46,12 +46,12 @@ def check_concept(concept: Concept) -> None:
         raise DataError("The card's effect is a likelihood score, which needs both answers to every test question.")
 
 
-def measure_effect(lens: Lens, bundle: Bundle, concept: Concept | None, batch_tokens: int | None) -> Effect:
+def measure_effect(lm: ModelAdapter, bundle: Bundle, concept: Concept | None, batch_tokens: int | None) -> Effect:
     """Drift, and with a concept the likelihood score and the share of degraded answers on its test rows."""
     rows: tuple[Row, ...] = concept.test[:N_QUESTIONS] if concept and _can_score(concept) else ()
     # Of its vectors, these measures read only the provenance, which a bundle has too.
-    task, steerings = Task(lens, cast(Vectors, bundle), rows, batch_tokens), [(), bundle.interventions]
-    effect = Effect(fingerprint=lens.info.fingerprint, drift=drift(task, steerings[1:])[0])
+    task, steerings = Task(lm, cast(Vectors, bundle), rows, batch_tokens), [(), bundle.interventions]
+    effect = Effect(fingerprint=lm.info.fingerprint, drift=drift(task, steerings[1:])[0])
     if not (concept and rows):
         return effect
     counts = stats.resample_counts([row.stem for row in rows], N_REPLICATES, bundle.provenance.seed)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from isv_lens.errors import InputError, require_extra
+from isv_lens.core.errors import InputError, require_extra
 from isv_lens.exporting import steering
 from isv_lens.exporting.offsets import Offsets, check_everywhere
 

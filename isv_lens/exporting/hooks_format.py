@@ -10,9 +10,9 @@ from typing import Any
 from safetensors.torch import save
 from torch import nn
 
+from isv_lens.core.storage import FORMAT_VERSION
 from isv_lens.exporting import steering
 from isv_lens.exporting.offsets import Offsets, find_module, head_module
-from isv_lens.storage import FORMAT_VERSION
 
 
 def write_hooks(folder: Path, offsets: Offsets, plain: Any, template_args: dict[str, Any]) -> None:

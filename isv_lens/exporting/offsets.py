@@ -6,11 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from isv_lens.errors import InputError, ModelError
+from isv_lens.core.errors import InputError, ModelError
+from isv_lens.core.interventions import Positions
+from isv_lens.core.sites import Kind
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
-from isv_lens.interventions import Positions
-from isv_lens.sites import Kind
 
 # By architecture, the projection whose input is `hook_z`.
 _HEAD_MODULES = (

@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 from safetensors import SafetensorError
 
+from isv_lens.core.errors import InputError, StorageError, check_option, first_line
+from isv_lens.core.storage import PathLike
 from isv_lens.data import Concept
-from isv_lens.errors import InputError, StorageError, check_option, first_line
 from isv_lens.exporting import steering
 from isv_lens.exporting.card import write_card
 from isv_lens.exporting.checking import QUESTION, Check, Trial
@@ -25,12 +26,11 @@ from isv_lens.exporting.source import plain_config, plain_model, plain_tokenizer
 from isv_lens.exporting.weights_format import plan_layout, read_weights, write_weights
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
+from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import TemplateArgs
-from isv_lens.models.lens import Lens, Model
 from isv_lens.models.loading import load_tokenizer
 from isv_lens.models.planning import Plan
-from isv_lens.results.effect import Effect
-from isv_lens.storage import PathLike
+from isv_lens.scoring.effect import Effect
 
 Format = Literal["hooks", "weights", "gguf"]
 
@@ -86,17 +86,17 @@ def export(
         transfer: accept vectors from another model.
     """
     offsets = check_export(bundle, out, format, concept)
-    lens, path = Lens.of(model), Path(out).expanduser()
-    bundle.check_model(lens, transfer)
-    if lens.has_hooks():
+    lm, path = ModelAdapter.of(model), Path(out).expanduser()
+    bundle.check_model(lm, transfer)
+    if lm.has_hooks():
         raise InputError("The model has hooks attached, which no export would carry. Remove them first.")
     fitted_with = bundle.provenance.template_args
     arguments = fitted_with | dict(template_args or {})
-    effect = recorded_effect(bundle, lens) if concept is None and arguments == fitted_with else None
+    effect = recorded_effect(bundle, lm) if concept is None and arguments == fitted_with else None
     bundle = _with_template_args(bundle, arguments)
-    trial = Trial.of(lens, bundle)
+    trial = Trial.of(lm, bundle)
     with _draft_of(path) as draft:
-        check, cautions = _WRITERS[format](draft, offsets, lens, bundle, trial)
+        check, cautions = _WRITERS[format](draft, offsets, lm, bundle, trial)
         if not check.conclusive:
             cautions.append(
                 f"This steering is so weak that rounding in {check.dtype} hides it, and the check could not tell "
@@ -107,8 +107,8 @@ def export(
                 "The effect was measured on other splits than the vectors were fitted on, so nothing shows that "
                 "its test rows were held out."
             )
-        effect = effect or measure_effect(lens, bundle, concept or own_concept(bundle.provenance), batch_tokens)
-        card = write_card(format, lens.info, bundle, effect, check, cautions)
+        effect = effect or measure_effect(lm, bundle, concept or own_concept(bundle.provenance), batch_tokens)
+        card = write_card(format, lm.info, bundle, effect, check, cautions)
         (draft / "README.md").write_text(card, encoding="utf-8")
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
@@ -133,29 +133,29 @@ def check_export(
     return offsets
 
 
-def _hooks(draft: Path, offsets: Offsets, lens: Lens, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
-    plain = plain_model(lens)
+def _hooks(draft: Path, offsets: Offsets, lm: ModelAdapter, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
+    plain = plain_model(lm)
     write_hooks(draft, offsets, plain, bundle.provenance.template_args)
     script = read_hooks(draft)
-    trial.check_prompt(script["prompt"](plain_tokenizer(lens), QUESTION))
+    trial.check_prompt(script["prompt"](plain_tokenizer(lm), QUESTION))
     return trial.check(plain, lambda: script["apply"](plain, prompt_mask=trial.prompt_mask)), []
 
 
-def _weights(draft: Path, offsets: Offsets, lens: Lens, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
-    config = plain_config(lens)
-    layout = plan_layout(config, lens.info.quantize, offsets)
-    copied = write_weights(draft, offsets, layout, lens)
+def _weights(draft: Path, offsets: Offsets, lm: ModelAdapter, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
+    config = plain_config(lm)
+    layout = plan_layout(config, lm.info.quantize, offsets)
+    copied = write_weights(draft, offsets, layout, lm)
     trial.check_prompt(steering.encode(load_tokenizer(str(draft), None), QUESTION, bundle.provenance.template_args))
-    reloaded = read_weights(draft, lens.dtype)
+    reloaded = read_weights(draft, lm.dtype)
     cautions = list(_SERVER_CAUTIONS.get(config.get_text_config().model_type, [_UNKNOWN_SERVERS]))
     if not copied and reloaded.config.model_type == "gemma3_text":
         cautions.append("The weights were saved from memory, so the checkpoint has no vision tower.")
     return trial.check(reloaded), cautions
 
 
-def _gguf(draft: Path, offsets: Offsets, lens: Lens, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
-    plain = plain_model(lens)
-    write_gguf(draft, offsets, plain.config.get_text_config().model_type, f"{bundle!r} for {lens.info}")
+def _gguf(draft: Path, offsets: Offsets, lm: ModelAdapter, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
+    plain = plain_model(lm)
+    write_gguf(draft, offsets, plain.config.get_text_config().model_type, f"{bundle!r} for {lm.info}")
     return trial.check(plain, lambda: apply_gguf(draft, plain)), []
 
 

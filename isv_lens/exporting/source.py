@@ -13,10 +13,10 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from torch import nn
 
-from isv_lens.errors import ModelError
+from isv_lens.core.errors import ModelError
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.bridge import share_weights, text_weights
 from isv_lens.models.fingerprint import fingerprint
-from isv_lens.models.lens import Lens
 from isv_lens.models.loading import load_tokenizer, no_load_report, origin_of
 from isv_lens.models.planning import hub_errors
 
@@ -57,63 +57,63 @@ class Checkpoint:
             )
 
 
-def checkpoint_of(lens: Lens) -> Checkpoint | None:
+def checkpoint_of(lm: ModelAdapter) -> Checkpoint | None:
     """Where the model says that it came from. Its weights may have changed since."""
-    origin = origin_of(lens.model)
-    name = origin.name or getattr(lens.hugging_face, "name_or_path", None) or lens.tokenizer.name_or_path
+    origin = origin_of(lm.model)
+    name = origin.name or getattr(lm.hugging_face, "name_or_path", None) or lm.tokenizer.name_or_path
     # A model that was built in memory is known by its class, which is no place to look.
-    unnamed = not name or name == type(lens.hugging_face).__name__
+    unnamed = not name or name == type(lm.hugging_face).__name__
     return None if unnamed or origin.adapter else Checkpoint(name, origin.revision)
 
 
-def stored_model(lens: Lens) -> tuple[Checkpoint, Any] | None:
+def stored_model(lm: ModelAdapter) -> tuple[Checkpoint, Any] | None:
     """The model's checkpoint and the model in it, if that still holds exactly the weights in memory."""
-    checkpoint = checkpoint_of(lens)
+    checkpoint = checkpoint_of(lm)
     with suppress(ModelError):  # moved or deleted since
         if checkpoint and checkpoint.shards():
             model, template = checkpoint.load()[0], load_tokenizer(checkpoint.source, checkpoint.revision).chat_template
-            if fingerprint(nn.ParameterList(text_weights(model)), "stored", template) == lens.info.fingerprint:
+            if fingerprint(nn.ParameterList(text_weights(model)), "stored", template) == lm.info.fingerprint:
                 return checkpoint, model
     return None
 
 
-def holds_plain_weights(lens: Lens) -> bool:
+def holds_plain_weights(lm: ModelAdapter) -> bool:
     """Compatibility mode rewrites the weights inside a bridge, into a form that only the bridge can run."""
-    return lens.hugging_face is not None and not lens.model.compatibility_mode
+    return lm.hugging_face is not None and not lm.model.compatibility_mode
 
 
-def plain_model(lens: Lens) -> Any:
+def plain_model(lm: ModelAdapter) -> Any:
     """The model without TransformerLens, and free to be hooked. For a bridge it takes no memory."""
-    if holds_plain_weights(lens):
-        return share_weights(lens.hugging_face)
-    if checkpoint := checkpoint_of(lens):
-        return checkpoint.load(lens.dtype)[0]
-    raise no_checkpoint(lens)
+    if holds_plain_weights(lm):
+        return share_weights(lm.hugging_face)
+    if checkpoint := checkpoint_of(lm):
+        return checkpoint.load(lm.dtype)[0]
+    raise no_checkpoint(lm)
 
 
-def plain_config(lens: Lens) -> Any:
-    if lens.hugging_face is not None:
-        return lens.hugging_face.config
-    if checkpoint := checkpoint_of(lens):
+def plain_config(lm: ModelAdapter) -> Any:
+    if lm.hugging_face is not None:
+        return lm.hugging_face.config
+    if checkpoint := checkpoint_of(lm):
         with hub_errors(checkpoint.source):
             return transformers.AutoConfig.from_pretrained(
                 checkpoint.source, revision=checkpoint.revision, trust_remote_code=False
             )
-    raise no_checkpoint(lens)
+    raise no_checkpoint(lm)
 
 
-def no_checkpoint(lens: Lens) -> ModelError:
+def no_checkpoint(lm: ModelAdapter) -> ModelError:
     return ModelError(
         "A HookedTransformer, or a bridge in compatibility mode, keeps no plain Hugging Face model, and no "
-        f"checkpoint is known to hold the weights of {lens.info}. Save the Hugging Face model, with any adapter "
+        f"checkpoint is known to hold the weights of {lm.info}. Save the Hugging Face model, with any adapter "
         "merged, and export from load_model(folder)."
     )
 
 
-def plain_tokenizer(lens: Lens) -> Any:
+def plain_tokenizer(lm: ModelAdapter) -> Any:
     """The stored tokenizer if it is still the model's, since TransformerLens edits the one that it holds."""
-    origin, own = origin_of(lens.model), lens.tokenizer
-    checkpoint = Checkpoint(origin.name, origin.revision) if origin.adapter and origin.name else checkpoint_of(lens)
+    origin, own = origin_of(lm.model), lm.tokenizer
+    checkpoint = Checkpoint(origin.name, origin.revision) if origin.adapter and origin.name else checkpoint_of(lm)
     with suppress(ModelError):
         if checkpoint:
             stored = load_tokenizer(checkpoint.source, checkpoint.revision)

@@ -18,7 +18,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from isv_lens.errors import InputError, ModelError, StorageError
+from isv_lens.core.errors import InputError, ModelError, StorageError
+from isv_lens.core.sites import Kind
 from isv_lens.exporting.offsets import Offsets, find_module, head_module
 from isv_lens.exporting.source import (
     INDEX,
@@ -30,8 +31,7 @@ from isv_lens.exporting.source import (
     stored_model,
 )
 from isv_lens.exporting.steering import blocks_of
-from isv_lens.models.lens import Lens
-from isv_lens.sites import Kind
+from isv_lens.models.adapter import ModelAdapter
 
 _MLP_MODULES = ("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2", "mlp.fc_out", "fc2")
 # By name, because a training folder also holds optimiser states and logs.
@@ -87,11 +87,11 @@ def plan_layout(config: Any, quantize: str | None, offsets: Offsets) -> Layout:
     return Layout(modules, flags, zeros)
 
 
-def write_weights(folder: Path, offsets: Offsets, layout: Layout, lens: Lens) -> bool:
+def write_weights(folder: Path, offsets: Offsets, layout: Layout, lm: ModelAdapter) -> bool:
     """Write the checkpoint, and say whether it is a copy of the stored one or was saved from memory."""
-    stored = stored_model(lens)
-    if stored is None and not holds_plain_weights(lens):
-        raise no_checkpoint(lens)
+    stored = stored_model(lm)
+    if stored is None and not holds_plain_weights(lm):
+        raise no_checkpoint(lm)
     if stored:  # the only way to keep a vision tower, and the stored dtype
         checkpoint, plain = stored
         shards = checkpoint.shards()
@@ -100,12 +100,12 @@ def write_weights(folder: Path, offsets: Offsets, layout: Layout, lens: Lens) ->
             if file := checkpoint.file(name):
                 shutil.copyfile(file, folder / name)
     else:
-        plain = plain_model(lens)
+        plain = plain_model(lm)
         _check_room(folder, sum(weight.nbytes for weight in plain.parameters()))
         # Gemma's text model was cut out of a multimodal checkpoint, whose names it must not get back.
         own_names = plain.config.model_type == "gemma3_text"
         plain.save_pretrained(folder, max_shard_size=_SHARD_SIZE, save_original_format=not own_names)
-        plain_tokenizer(lens).save_pretrained(folder)
+        plain_tokenizer(lm).save_pretrained(folder)
         shards = Checkpoint(str(folder)).shards()
     _write_shards(folder, shards, _biases(blocks_of(plain), offsets, layout), layout)
     config = json.loads((folder / "config.json").read_bytes())

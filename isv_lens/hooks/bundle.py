@@ -14,16 +14,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from isv_lens import storage
-from isv_lens.errors import InputError
+from isv_lens.core import storage
+from isv_lens.core.errors import InputError
+from isv_lens.core.interventions import Intervention, stack_edits
+from isv_lens.core.notebook import card
+from isv_lens.core.provenance import ModelInfo, Provenance
+from isv_lens.core.sites import SITES, Shape
 from isv_lens.hooks.parts import Hook, Part, Recorder, RoleSource, Steer
-from isv_lens.interventions import Intervention, stack_edits
-from isv_lens.models.lens import Lens, Model
+from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.loading import is_hugging_face
 from isv_lens.models.watching import Watch
-from isv_lens.plots.notebook import card
-from isv_lens.provenance import ModelInfo, Provenance
-from isv_lens.sites import SITES, Shape
 
 _KIND = "a bundle"
 
@@ -137,12 +137,10 @@ class Bundle(Sequence[Hook]):
             (offsets[point.layer],) = own.popitem()[1]
         return offsets
 
-    def check_model(self, lens: Lens, transfer: bool = False) -> None:
+    def check_model(self, lm: ModelAdapter, transfer: bool = False) -> None:
         for part in self._own_parts():
             chosen_on = part.settings.get("chosen_on", {}) if isinstance(part, Steer) else {}
-            lens.check_owns(
-                part.provenance, part.shape, transfer or chosen_on.get("fingerprint") == lens.info.fingerprint
-            )
+            lm.check_owns(part.provenance, part.shape, transfer or chosen_on.get("fingerprint") == lm.info.fingerprint)
 
     @contextmanager
     def on(self, model: Model, *, transfer: bool = False) -> Iterator[Model]:
@@ -152,9 +150,9 @@ class Bundle(Sequence[Hook]):
         """
         if is_hugging_face(model):
             raise InputError("Hooks need a TransformerLens model. Wrap this one first: load_model(model).")
-        lens = Lens.of(model)
-        self.check_model(lens, transfer)
-        watch = Watch(lens)
+        lm = ModelAdapter.of(model)
+        self.check_model(lm, transfer)
+        watch = Watch(lm)
         with ExitStack() as stack:
             if any(part.needs_roles for part in self._own_parts()):
                 stack.enter_context(watch.attached())

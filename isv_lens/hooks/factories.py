@@ -7,13 +7,13 @@ from typing import Any, Literal
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from isv_lens.errors import InputError, check_option
+from isv_lens.analyses.spoof.result import SpoofScores
+from isv_lens.analyses.vectors.result import Vectors
+from isv_lens.core.errors import InputError, check_option
+from isv_lens.core.interventions import Positions
+from isv_lens.core.sites import Site, SiteLike
 from isv_lens.hooks.bundle import Bundle
 from isv_lens.hooks.parts import Recorder, Steer
-from isv_lens.interventions import Positions
-from isv_lens.results.scores import SpoofScores
-from isv_lens.results.vectors import Vectors
-from isv_lens.sites import Site, SiteLike
 
 Mask = Int[Tensor, "batch pos"] | None
 Ranking = Float[Tensor, "layer head"] | None

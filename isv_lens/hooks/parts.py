@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from isv_lens.errors import InputError, MismatchError
-from isv_lens.interventions import (
+from isv_lens.core.errors import InputError, MismatchError
+from isv_lens.core.interventions import (
     Edits,
     Intervention,
     Readout,
@@ -21,8 +21,8 @@ from isv_lens.interventions import (
     roles_of,
     stack_edits,
 )
-from isv_lens.provenance import Provenance
-from isv_lens.sites import Point, Shape
+from isv_lens.core.provenance import Provenance
+from isv_lens.core.sites import Point, Shape
 
 Hook = tuple[Any, Callable[..., Any]]  # a name or a filter on names, and the function
 RoleSource = Callable[[int, int], Int[Tensor, "batch pos"]]  # from the batch size and length of a pass

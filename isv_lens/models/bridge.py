@@ -9,7 +9,7 @@ from accelerate.utils import align_module_device
 from packaging.version import Version
 from torch import Tensor, nn
 
-from isv_lens.errors import ModelError, first_line
+from isv_lens.core.errors import ModelError, first_line
 from isv_lens.models.quantized import check_quantized
 
 

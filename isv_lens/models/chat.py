@@ -11,9 +11,9 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from isv_lens.core.errors import DataError, InputError, first_line
 from isv_lens.data import Message, Prompt, as_prompt
-from isv_lens.errors import DataError, InputError, first_line
-from isv_lens.models.lens import Lens, Model
+from isv_lens.models.adapter import Model, ModelAdapter
 
 TemplateArgs = Mapping[str, Any]
 _MARK = "\U0010fffd"  # private use; stands in for a special token that the user's text spells out
@@ -36,19 +36,19 @@ def with_defaults(template_args: TemplateArgs | None) -> dict[str, Any]:
 
 def tokenize(model: Model, prompt: Any, *, template_args: TemplateArgs | None = None) -> Int[Tensor, "1 pos"]:
     """One question, or one list of chat messages, as the model sees it just before it answers."""
-    lens = Lens.of(model)
-    return torch.tensor([Chat(lens, template_args).encode(as_prompt(prompt)).tokens], device=lens.device)
+    lm = ModelAdapter.of(model)
+    return torch.tensor([Chat(lm, template_args).encode(as_prompt(prompt)).tokens], device=lm.device)
 
 
 @dataclass(frozen=True)
 class Chat:
     """A model's way of writing a conversation."""
 
-    lens: Lens
+    lm: ModelAdapter
     template_args: TemplateArgs | None = None
 
     def __post_init__(self) -> None:
-        template = str(self.lens.tokenizer.chat_template)
+        template = str(self.lm.tokenizer.chat_template)
         for name, value in (self.template_args or {}).items():
             if not re.search(rf"\b{re.escape(name)}\b", template) and (name, value) != (
                 "enable_thinking",
@@ -68,30 +68,30 @@ class Chat:
                 "The chat template opens a <think> block, so the answer would land inside the model's "
                 "thinking. Turn thinking off with the template's own argument, or use its instruct model."
             )
-        space = "" if self.lens.tokenizer.chat_template else " "
+        space = "" if self.lm.tokenizer.chat_template else " "
         text = Text(self._ids(rendered, spelled), self._plain_ids(space + answer) if answer else ())
-        if len(text.tokens) + room > self.lens.context:
+        if len(text.tokens) + room > self.lm.context:
             raise DataError(
                 f"The text {messages[-1].content[:40]!r}... takes {len(text.tokens)} tokens"
                 f"{f' and {room} more to generate' if room else ''}, beyond the model's context of "
-                f"{self.lens.context}."
+                f"{self.lm.context}."
             )
         return text
 
     def raw(self, text: str) -> tuple[int, ...]:
         """`text` with no template, after the tokenizer's BOS if it has one."""
-        return (self.lens.tokenizer.bos_token_id,) * self._has_bos + self._plain_ids(text)
+        return (self.lm.tokenizer.bos_token_id,) * self._has_bos + self._plain_ids(text)
 
     @property
     def _has_bos(self) -> bool:
         """TransformerLens gives a tokenizer that has no BOS its EOS as one, which does not count."""
-        tokenizer = self.lens.tokenizer
+        tokenizer = self.lm.tokenizer
         own = tokenizer.bos_token != tokenizer.eos_token or tokenizer.init_kwargs.get("bos_token")
         return bool(tokenizer.bos_token and own)
 
     def _render(self, messages: Sequence[Message], awaits_answer: bool) -> tuple[str, list[str]]:
         """The conversation as text, and the special tokens that its messages spell out."""
-        tokenizer = self.lens.tokenizer
+        tokenizer = self.lm.tokenizer
         spelled: list[str] = []
 
         def set_aside(match: re.Match[str]) -> str:
@@ -122,7 +122,7 @@ class Chat:
 
     def _ids(self, rendered: str, spelled: list[str]) -> tuple[int, ...]:
         """The template's special tokens become tokens; those that a message spells out stay text."""
-        tokenizer = self.lens.tokenizer
+        tokenizer = self.lm.tokenizer
         if not spelled:
             return tuple(tokenizer.encode(rendered, add_special_tokens=False, verbose=False))
         ids: list[int] = []
@@ -134,12 +134,12 @@ class Chat:
         return tuple(ids)
 
     def _plain_ids(self, text: str) -> tuple[int, ...]:
-        encode = self.lens.tokenizer.encode
+        encode = self.lm.tokenizer.encode
         return tuple(encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
     @cached_property
     def _patterns(self) -> list[str]:
-        tokens = [token.content for token in self.lens.tokenizer.added_tokens_decoder.values() if token.special]
+        tokens = [token.content for token in self.lm.tokenizer.added_tokens_decoder.values() if token.special]
         return [re.escape(token) for token in sorted(tokens, key=len, reverse=True)] or ["(?!)"]
 
     @cached_property

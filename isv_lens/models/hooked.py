@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from isv_lens.errors import ModelError, first_line
+from isv_lens.core.errors import ModelError, first_line
 from isv_lens.models.agreement import agree
 from isv_lens.models.fingerprint import note_conversion
 

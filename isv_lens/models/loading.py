@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from isv_lens.errors import InputError, ModelError, first_line, require_extra
+from isv_lens.core.errors import InputError, ModelError, first_line, require_extra
 from isv_lens.models.bridge import bridge_is_sound, build_bridge, check_decoder, share_weights
 from isv_lens.models.hooked import build_hooked_transformer
 from isv_lens.models.planning import Plan, Quantize, free_memory, hub_errors, plan_model

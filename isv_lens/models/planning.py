@@ -14,9 +14,9 @@ import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from isv_lens.errors import InputError, ModelError, check_option, first_line
+from isv_lens.core.errors import InputError, ModelError, check_option, first_line
+from isv_lens.core.sites import Kind, Shape
 from isv_lens.models.bridge import check_decoder
-from isv_lens.sites import Kind, Shape
 
 ALIASES = {
     "gemma-3-12b": "google/gemma-3-12b-it",

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from isv_lens.errors import ModelError
+from isv_lens.core.errors import ModelError
 
 # With this set, a 4-bit layer on a CPU rewrites its weights on first use, for a kernel that has no gradient.
 _REPACKS = "support_avx512bf16_for_cpu"

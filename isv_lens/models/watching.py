@@ -11,15 +11,15 @@ from jaxtyping import Int
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-from isv_lens.errors import InputError
-from isv_lens.interventions import Role, roles_of
-from isv_lens.models.lens import Lens
+from isv_lens.core.errors import InputError
+from isv_lens.core.interventions import Role, roles_of
+from isv_lens.models.adapter import ModelAdapter
 
 _GENERATORS = ("generate", "generate_stream", "hf_generate")
 
 
-def is_watched(lens: Lens) -> bool:
-    return getattr(vars(lens.model).get("forward"), "watched", False)
+def is_watched(lm: ModelAdapter) -> bool:
+    return getattr(vars(lm.model).get("forward"), "watched", False)
 
 
 class Watch:
@@ -28,8 +28,8 @@ class Watch:
     A pass is a prompt, unless it continues a KV cache or follows the first pass of a `generate` call.
     """
 
-    def __init__(self, lens: Lens) -> None:
-        self._lens = lens
+    def __init__(self, lm: ModelAdapter) -> None:
+        self._lm = lm
         self._mask: Tensor | None = None
         self._maybe_padded = False
         self._cached = False
@@ -39,7 +39,7 @@ class Watch:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        model, inner = self._lens.model, self._lens.hugging_face
+        model, inner = self._lm.model, self._lm.hugging_face
         with ExitStack() as stack:
             stack.enter_context(_wrapped(model, "forward", self._forward))
             for owner in filter(None, (model, inner)):
@@ -96,7 +96,7 @@ class Watch:
 
     def _see(self, tokens: Any, mask: Tensor | None, cached: bool) -> None:
         self._mask, self._cached = self._text_mask if mask is None else mask, cached
-        pad = getattr(self._lens.model.tokenizer, "pad_token_id", None)
+        pad = getattr(self._lm.model.tokenizer, "pad_token_id", None)
         pad = -1 if pad is None else int(pad)
         self._maybe_padded = False
         if self._mask is None and isinstance(tokens, Tensor) and tokens.ndim > 1 and len(tokens) > 1:
@@ -106,7 +106,7 @@ class Watch:
             self._maybe_padded = tokens.ndim > 2 or bool(edges.any() or first.any() != first.all())
 
     def _mask_of(self, texts: list[str], prepend_bos: bool | None, side: str | None) -> Int[Tensor, "batch pos"]:
-        model = self._lens.model
+        model = self._lm.model
         lengths = torch.tensor([model.to_tokens(text, prepend_bos=prepend_bos).shape[1] for text in texts])
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
         return mask.flip(1) if (side or model.tokenizer.padding_side) == "left" else mask

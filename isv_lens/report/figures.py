@@ -2,8 +2,8 @@
 
 import plotly.graph_objects as go
 
+from isv_lens.core.sites import Site
 from isv_lens.report.run import Run
-from isv_lens.sites import Site
 
 
 def of_run(run: Run) -> dict[str, go.Figure]:

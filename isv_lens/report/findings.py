@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from isv_lens.methods.iti.result import ItiSearch
+from isv_lens.analyses.mining.result import Mining
+from isv_lens.analyses.spoof.head_response import STABLE
+from isv_lens.analyses.spoof.result import SpoofScores
+from isv_lens.analyses.steering.result import ItiSearch
+from isv_lens.analyses.vectors.result import Vectors
+from isv_lens.core.sites import noun_of, site_of
 from isv_lens.report.run import Run
-from isv_lens.results.mining import Mining
-from isv_lens.results.response import STABLE
-from isv_lens.results.scores import SpoofScores
-from isv_lens.results.vectors import Vectors
-from isv_lens.sites import noun_of, site_of
 
 
 def findings(run: Run) -> list[list[str]]:

@@ -10,10 +10,9 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from isv_lens import storage
-from isv_lens.errors import check_option
-from isv_lens.plots import theme
-from isv_lens.plots.export import Format, save_figures
+from isv_lens.core import storage, theme
+from isv_lens.core.errors import check_option
+from isv_lens.core.figure_files import Format, save_figures
 from isv_lens.report import figures, tables
 from isv_lens.report.findings import findings
 from isv_lens.report.run import Run

@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from isv_lens import storage
-from isv_lens.errors import MismatchError, StorageError
-from isv_lens.methods.iti.result import ItiSearch
-from isv_lens.plots.mining import with_effect
-from isv_lens.results.localization import Localization
-from isv_lens.results.mining import Mining
-from isv_lens.results.scores import SpoofScores
-from isv_lens.results.vectors import Vectors
-from isv_lens.runs.folder import RECORD, RunFolder
-from isv_lens.runs.stages import VECTORS
-from isv_lens.sites import Site, site_of
+from isv_lens.analyses.localize.result import Localization
+from isv_lens.analyses.mining.plots import with_effect
+from isv_lens.analyses.mining.result import Mining
+from isv_lens.analyses.spoof.result import SpoofScores
+from isv_lens.analyses.steering.result import ItiSearch
+from isv_lens.analyses.vectors.result import Vectors
+from isv_lens.core import storage
+from isv_lens.core.errors import MismatchError, StorageError
+from isv_lens.core.sites import Site, site_of
+from isv_lens.run.folder import RECORD, RunFolder
+from isv_lens.run.stages import VECTORS
 
 _N_WITHOUT_SCORES = 16  # heads that are listed when the run has only vectors
 _Result = TypeVar("_Result", SpoofScores, Mining, ItiSearch)

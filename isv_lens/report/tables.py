@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from isv_lens.methods.iti.result import ItiSearch
-from isv_lens.plots.iti import METHODS
-from isv_lens.plots.mining import KINDS
-from isv_lens.plots.theme import SMALL_ALPHA
+from isv_lens.analyses.mining.plots import KINDS
+from isv_lens.analyses.mining.result import Mining
+from isv_lens.analyses.steering.plots import METHODS
+from isv_lens.analyses.steering.result import ItiSearch
+from isv_lens.core.sites import site_of
+from isv_lens.core.theme import SMALL_ALPHA
 from isv_lens.report.run import Run
-from isv_lens.results.mining import Mining
-from isv_lens.sites import site_of
 
 _N_QUESTIONS = 4  # the first, so that nobody picked them
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from isv_lens.errors import InputError
+from isv_lens.core.errors import InputError
 from isv_lens.scoring.choice import Choice
 from isv_lens.scoring.function import FunctionScorer, ScoreFunction
 from isv_lens.scoring.likelihood import Likelihood

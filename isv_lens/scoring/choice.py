@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from isv_lens.core.errors import DataError, InputError
+from isv_lens.core.interventions import Steering
 from isv_lens.data import examples
-from isv_lens.errors import DataError, InputError
-from isv_lens.interventions import Steering
 from isv_lens.scoring.protocol import Measure, Outcome, Task
 
 MAX_ON_ONE_LETTER = 0.8
@@ -29,12 +29,12 @@ class Choice:
             raise InputError('The choice scorer needs vectors from the choice setting: fit_vectors(..., "choice").')
         shown = examples(task.rows, "choice")  # for each row, the concept's letter and then the other
         texts = [task.chat.encode(example.prompt, example.answer) for example in shown]
-        corpus, lengths = task.corpus(texts), np.array([len(text.answer) for text in texts])
+        runner, lengths = task.runner(texts), np.array([len(text.answer) for text in texts])
         positive_is_a = np.array([example.answer.endswith("A") for example in shown[::2]])
 
         def read(steerings: Sequence[Steering]) -> list[tuple[np.ndarray, float, float]]:
             """The scores, the share of invalid top tokens, and the share of answers that are A."""
-            log_prob, is_top = corpus.predict(steerings)
+            log_prob, is_top = runner.predict(steerings)
             totals = log_prob * lengths  # the bracket, which both answers share, cancels
             margins, invalid = totals[:, ::2] - totals[:, 1::2], ~(is_top[:, ::2] | is_top[:, 1::2])
             on_a = ((margins > 0) == positive_is_a).mean(1)

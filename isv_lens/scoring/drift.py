@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from isv_lens.core.interventions import Steering
 from isv_lens.data import Prompt
-from isv_lens.interventions import Steering
 from isv_lens.models.chat import Text
 from isv_lens.scoring.protocol import Task
 
@@ -35,5 +35,5 @@ def drift(task: Task, steerings: Sequence[Steering]) -> list[float]:
     spoken = own_answers(task, UNRELATED)
     if not spoken:
         return [float("nan")] * len(steerings)
-    corpus = task.corpus(spoken)
-    return [float(corpus.diverge(steering).mean()) if steering else 0.0 for steering in steerings]
+    runner = task.runner(spoken)
+    return [float(runner.diverge(steering).mean()) if steering else 0.0 for steering in steerings]

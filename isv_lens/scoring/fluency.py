@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from isv_lens.core.interventions import Steering
 from isv_lens.data import questions
 from isv_lens.data.rows import last_text
-from isv_lens.interventions import Steering
 from isv_lens.models.chat import Text
 from isv_lens.scoring.protocol import Task
 
@@ -28,10 +28,10 @@ def repeats(tokens: Sequence[int]) -> float:
 
 def losses(task: Task, texts: Sequence[Text]) -> Float[np.ndarray, " text"]:
     """The unsteered model's mean loss on each answer. Saying nothing counts as garble."""
-    spoken = [i for i, text in enumerate(texts) if task.lens.tokenizer.decode(list(text.answer)).strip()]
+    spoken = [i for i, text in enumerate(texts) if task.lm.tokenizer.decode(list(text.answer)).strip()]
     found = np.full(len(texts), np.inf)
     if spoken:
-        found[spoken] = -task.corpus([texts[i] for i in spoken]).predict().log_prob[0]
+        found[spoken] = -task.runner([texts[i] for i in spoken]).predict().log_prob[0]
     return found
 
 
@@ -75,7 +75,7 @@ class TextCheck:
         samples = [
             {
                 "question": last_text(prompt),
-                "answer": self.task.lens.tokenizer.decode(list(text.answer)).strip(),
+                "answer": self.task.lm.tokenizer.decode(list(text.answer)).strip(),
                 "degraded": flag,
             }
             for prompt, text, flag in zip(self._prompts, texts, flags.tolist(), strict=True)

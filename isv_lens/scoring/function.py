@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from isv_lens.core.errors import InputError
+from isv_lens.core.interventions import Steering
 from isv_lens.data import Row
-from isv_lens.errors import InputError
 from isv_lens.hooks.bundle import Bundle
 from isv_lens.hooks.parts import Steer
-from isv_lens.interventions import Steering
-from isv_lens.models.lens import Model
+from isv_lens.models.adapter import Model
 from isv_lens.scoring.protocol import Measure, Outcome, Task
 
 ScoreFunction = Callable[[Model, Sequence[Row], Bundle], Any]
@@ -35,7 +35,7 @@ class FunctionScorer:
     def prepare(self, task: Task) -> Measure:
         def outcome(steering: Steering) -> Outcome:
             parts = [Steer(task.vectors.provenance, task.vectors.shape, None, tuple(steering))] if steering else []
-            found = self.function(task.lens.model, task.rows, Bundle(parts))
+            found = self.function(task.lm.model, task.rows, Bundle(parts))
             if not isinstance(found, Outcome):
                 found = Outcome(np.array(found.tolist() if hasattr(found, "tolist") else found, dtype=np.float64))
             if (

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import expit
 
+from isv_lens.core.errors import DataError
+from isv_lens.core.interventions import Steering
 from isv_lens.data import Row, Setting, examples
-from isv_lens.errors import DataError
-from isv_lens.interventions import Steering
 from isv_lens.models.chat import Text
 from isv_lens.scoring.protocol import Measure, Outcome, Task
 
@@ -46,8 +46,8 @@ class Likelihood:
     def prepare(self, task: Task) -> Measure:
         require_pairs(task.rows, "The likelihood scorer")
         texts, rows, signs = margin_terms(task, task.rows, "open-ended")
-        corpus = task.corpus(texts)
-        unsteered = corpus.predict().log_prob[0]
+        runner = task.runner(texts)
+        unsteered = runner.predict().log_prob[0]
 
         def outcome(log_prob: np.ndarray) -> Outcome:
             margin, rise = np.bincount(rows, signs * log_prob), float((unsteered - log_prob).mean())
@@ -60,7 +60,7 @@ class Likelihood:
         def measure(steerings: Sequence[Steering]) -> list[Outcome]:
             return [
                 outcome(own)
-                for own in (corpus.predict(steerings).log_prob if any(steerings) else [unsteered] * len(steerings))
+                for own in (runner.predict(steerings).log_prob if any(steerings) else [unsteered] * len(steerings))
             ]
 
         return measure

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from isv_lens.errors import InputError
-from isv_lens.interventions import Steering
+from isv_lens.core.errors import InputError
+from isv_lens.core.interventions import Steering
 from isv_lens.scoring.protocol import Measure, Outcome, Task
 
 
@@ -29,10 +29,10 @@ class Openings:
         own = {task.chat.encode(task.rows[0].prompt, text).answer: text for text in self.openings}
         # An opening that goes on from another is counted in that one already.
         kept = {ids: text for ids, text in own.items() if not any(ids[:n] in own for n in range(len(ids)))}
-        corpus = task.corpus([task.chat.encode(row.prompt, text) for row in task.rows for text in kept.values()])
+        runner = task.runner([task.chat.encode(row.prompt, text) for row in task.rows for text in kept.values()])
 
         def measure(steerings: Sequence[Steering]) -> list[Outcome]:
-            means = corpus.predict(steerings).log_prob.reshape(len(steerings), len(task.rows), len(kept))
+            means = runner.predict(steerings).log_prob.reshape(len(steerings), len(task.rows), len(kept))
             return [Outcome(chances) for chances in np.exp(means * list(map(len, kept))).sum(-1)]
 
         return measure

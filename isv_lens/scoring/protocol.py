@@ -8,12 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Bool, Float
 
+from isv_lens.analyses.vectors.result import Vectors
+from isv_lens.core.interventions import Steering
 from isv_lens.data import Prompt, Row
-from isv_lens.engine import Corpus, Request, Sampling, decode
-from isv_lens.interventions import Steering
+from isv_lens.engine import BatchRunner, Request, Sampling, decode
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Chat, Text
-from isv_lens.models.lens import Lens
-from isv_lens.results.vectors import Vectors
 
 MAX_DEGRADED = 0.05  # the share of answers that may be degraded (Sec. 5)
 
@@ -22,7 +22,7 @@ MAX_DEGRADED = 0.05  # the share of answers that may be degraded (Sec. 5)
 class Task:
     """A model, and the rows on which it is to be scored."""
 
-    lens: Lens
+    lm: ModelAdapter
     vectors: Vectors
     rows: tuple[Row, ...]
     batch_tokens: int | None = None
@@ -30,10 +30,10 @@ class Task:
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.lens, self.vectors.provenance.template_args)
+        return Chat(self.lm, self.vectors.provenance.template_args)
 
-    def corpus(self, texts: Sequence[Text], gradients: bool = False) -> Corpus:
-        return Corpus(self.lens, texts, self.batch_tokens, gradients=gradients)
+    def runner(self, texts: Sequence[Text], gradients: bool = False) -> BatchRunner:
+        return BatchRunner(self.lm, texts, self.batch_tokens, gradients=gradients)
 
     def answers(
         self, prompts: Sequence[Prompt], steerings: Sequence[Steering], max_new_tokens: int
@@ -41,7 +41,7 @@ class Task:
         """For each steering, the greedy answer to each prompt. The steerings share batches."""
         encoded = [self.chat.encode(prompt, room=max_new_tokens).prompt for prompt in prompts]
         requests = [Request(prompt, steering) for steering in steerings for prompt in encoded]
-        found = iter(decode(self.lens, requests, Sampling(max_new_tokens), self.batch_tokens))
+        found = iter(decode(self.lm, requests, Sampling(max_new_tokens), self.batch_tokens))
         return [[Text(prompt, next(found)) for prompt in encoded] for _ in steerings]
 
 

@@ -6,7 +6,7 @@ import tempfile
 import torch
 
 import isv_lens as isv
-from isv_lens.methods.diffing.similarity import similarities
+from isv_lens.analyses.diff.similarity import similarities
 from isv_lens.models.planning import resolve
 from tests.benchmarks import common
 from tests.support.constructed import save_negated

@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 import isv_lens as isv
-from isv_lens.errors import ModelError
+from isv_lens.core.errors import ModelError
 from tests.benchmarks.common import show
 from tests.support import llama_cpp, tiny
 from tests.support.case import Case, small_concept

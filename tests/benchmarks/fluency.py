@@ -13,8 +13,8 @@ import pandas as pd
 
 import isv_lens as isv
 from isv_lens.engine import Request, Sampling, decode
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
-from isv_lens.models.lens import Lens
 from isv_lens.scoring import Task, fluency
 from tests.benchmarks.common import concept, parser, show
 
@@ -25,7 +25,7 @@ MODELS = ("smollm2-135m", "smollm2-360m")
 def generate(name, n=120):
     model, rng = isv.load_model(name), np.random.default_rng(0)
     fits = [isv.fit_vectors(model, concept(c, 24, 24)) for c in ("optimism", "myopia", "refusal")]
-    task, rows = Task(Lens(model), fits[0], ()), concept("optimism").test
+    task, rows = Task(ModelAdapter(model), fits[0], ()), concept("optimism").test
     requests = []
     for i in range(n):
         vectors, sign = fits[i % 3], rng.choice([-1, 1])
@@ -37,16 +37,16 @@ def generate(name, n=120):
                 vectors.intervention(head, rng.choice([-1, 1]) * size * (16 / k) ** 0.5) for head in vectors.top(k)
             ]
         requests.append(Request(task.chat.encode(rows[i % len(rows)].prompt).prompt, steering))
-    for i, answer in enumerate(decode(task.lens, requests, Sampling(fluency.N_TOKENS))):
+    for i, answer in enumerate(decode(task.lm, requests, Sampling(fluency.N_TOKENS))):
         record = {"model": name, "half": ("tune", "test")[i // 3 % 2], "question": rows[i % len(rows)].prompt}
-        print(json.dumps(record | {"answer": task.lens.tokenizer.decode(list(answer)), "tokens": answer}), flush=True)
+        print(json.dumps(record | {"answer": task.lm.tokenizer.decode(list(answer)), "tokens": answer}), flush=True)
 
 
 def measured():
     frames = []
     for name, rows in pd.read_json(FILE, lines=True).groupby("model"):
         model = isv.load_model(name)
-        task = Task(Lens(model), isv.fit_vectors(model, concept("optimism", 4, 4)), ())
+        task = Task(ModelAdapter(model), isv.fit_vectors(model, concept("optimism", 4, 4)), ())
         texts = [Text(task.chat.encode(row.question).prompt, tuple(row.tokens)) for row in rows.itertuples()]
         (free,) = task.answers(rows.question[:24].tolist(), [()], fluency.N_TOKENS)
         usual = np.median(fluency.losses(task, free))

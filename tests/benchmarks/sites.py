@@ -10,8 +10,8 @@ import torch
 from steering_vectors import train_steering_vector
 
 import isv_lens as isv
-from isv_lens.methods.iti import optimise
-from isv_lens.models.lens import Lens
+from isv_lens.analyses.steering import optimise
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Task
 from tests.benchmarks import baselines
 from tests.benchmarks.common import concept, parser, show, show_machine, timed
@@ -19,8 +19,11 @@ from tests.benchmarks.steering import scoring
 
 
 def fitting(model, data, options):
-    plain, chat = baselines.hugging_face(Lens(model).info.name, options), Task(Lens(model), VECTORS, ()).chat
-    tokenizer = Lens(model).tokenizer
+    plain, chat = (
+        baselines.hugging_face(ModelAdapter(model).info.name, options),
+        Task(ModelAdapter(model), VECTORS, ()).chat,
+    )
+    tokenizer = ModelAdapter(model).tokenizer
 
     def text(prompt, answer):
         ids = list(chat.encode(prompt, answer).tokens)
@@ -28,7 +31,7 @@ def fitting(model, data, options):
         return tokenizer.decode(ids)
 
     pairs = [(text(row.prompt, row.positive[0]), text(row.prompt, row.negative[0])) for row in data.train]
-    own = type(tokenizer).from_pretrained(Lens(model).info.name)
+    own = type(tokenizer).from_pretrained(ModelAdapter(model).info.name)
     theirs, found = timed(partial(train_steering_vector, plain, own, pairs, batch_size=16))
     ours, vectors = timed(partial(isv.fit_vectors, model, data, site="resid", progress=False))
     expected = torch.stack([found.layer_activations[layer] for layer in range(len(vectors.mu))]).cpu()
@@ -43,7 +46,7 @@ if __name__ == "__main__":
     show_machine(options)
     model, data = isv.load_model("smollm2-135m", device=options.device, dtype=options.dtype), concept("myopia", 32, 32)
     VECTORS = isv.fit_vectors(model, data, site="resid")
-    task = Task(Lens(model), VECTORS, data.validation)
+    task = Task(ModelAdapter(model), VECTORS, data.validation)
     rows = [fitting(model, data, options)]
     sweep = [[isv.steer(VECTORS, layer, alpha) for alpha in (-1, -0.5, 0.5, 1)] for layer in (4, 14, 24)]
     rows.append(scoring("residual sweep of 3 layers x 4 alphas", task, sweep))

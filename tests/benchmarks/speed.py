@@ -17,8 +17,8 @@ import torch.nn.functional as F
 
 import isv_lens as isv
 from isv_lens.data import examples
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Chat
-from isv_lens.models.lens import Lens
 from tests.benchmarks import baselines
 from tests.benchmarks.common import concept, parser, show, show_machine, source, timed
 
@@ -36,7 +36,7 @@ CASES = {
 @cache
 def load(name):
     model = isv.load_model(name, device=OPTIONS.device, dtype=OPTIONS.dtype)
-    return model, *(baselines.hugging_face(Lens(model).info.name, OPTIONS) for _ in range(2))
+    return model, *(baselines.hugging_face(ModelAdapter(model).info.name, OPTIONS) for _ in range(2))
 
 
 @cache
@@ -172,7 +172,7 @@ def scores(case):
 def fitting():
     model, rows = load("smollm2-135m")[0], []
     for name in ("myopia", "optimism"):
-        data, chat = concept(name, 64, 64), Chat(Lens(model))
+        data, chat = concept(name, 64, 64), Chat(ModelAdapter(model))
         texts = [
             [chat.encode(e.prompt, e.answer).tokens for e in examples(part, "open-ended")]
             for part in (data.train, data.validation)

@@ -8,7 +8,7 @@ import torch
 
 import isv_lens as isv
 from isv_lens.data import examples
-from isv_lens.models.lens import Lens
+from isv_lens.models.adapter import Lens
 from isv_lens.scoring import Task, as_scorer
 from tests.benchmarks import baselines
 from tests.benchmarks.common import concept, parser, show, show_machine, timed

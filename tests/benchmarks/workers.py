@@ -3,7 +3,7 @@
 import torch
 
 import isv_lens as isv
-from isv_lens.runs.cluster import Cluster
+from isv_lens.run.cluster import Cluster
 from tests.benchmarks.common import concept, show, timed
 
 if __name__ == "__main__":

@@ -10,18 +10,18 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import isv_lens as isv
+from isv_lens.analyses.spoof.score import Sample
 from isv_lens.cli import iti, loader
 from isv_lens.cli.judge_options import JudgeOptions
 from isv_lens.cli.options import ModelOptions, RunOptions
 from isv_lens.cli.reproduce.departures import with_departures
 from isv_lens.cli.reproduce.presets import Design
 from isv_lens.cli.reproduce.protocol import Protocol
+from isv_lens.core.sites import Shape
 from isv_lens.data.catalog import CATALOG, FOLDER_VARIABLE
-from isv_lens.engine import Corpus
-from isv_lens.methods.spoof import Sample
+from isv_lens.engine import BatchRunner
 from isv_lens.models import planning
 from isv_lens.scoring import choice
-from isv_lens.sites import Shape
 from tests.plots.browser import needs_chromium, opened
 from tests.support import constructed
 from tests.support.judge_server import JudgeServer, error
@@ -80,8 +80,10 @@ def test_a_pair_gives_what_mine_and_iti_give_and_resumes_with_no_work(reproduce,
         assert f"\n- {what}" in done.out
 
     before = {file: file.read_text() for file in Path("out").glob("*.csv")}
-    predict = Corpus.predict
-    monkeypatch.setattr(Corpus, "predict", lambda self, steerings=((),): predict(self) if not any(steerings) else None)
+    predict = BatchRunner.predict
+    monkeypatch.setattr(
+        BatchRunner, "predict", lambda self, steerings=((),): predict(self) if not any(steerings) else None
+    )
     monkeypatch.setattr(Sample, "score", None)
     assert reproduce(*SMALL).out == done.out
     monkeypatch.setattr("isv_lens.cli.loader.load_planned", None)

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import isv_lens as isv
+from isv_lens.analyses.spoof.score import Sample
 from isv_lens.cli import job, loader
-from isv_lens.methods.spoof import Sample
-from isv_lens.runs.folder import RunFolder
+from isv_lens.run.folder import RunFolder
 
 
 def contents(folder):

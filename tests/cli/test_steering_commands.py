@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import isv_lens as isv
+from isv_lens.analyses.spoof.score import Sample
 from isv_lens.cli import job
 from isv_lens.cli.output import printable
-from isv_lens.engine import Corpus
-from isv_lens.methods.spoof import Sample
+from isv_lens.engine import BatchRunner
 from tests.support.judge_server import JudgeServer
 from tests.support.scripted import script_texts
 
@@ -58,7 +58,7 @@ def test_another_site_gets_its_own_folder_and_optimising_joins_a_finished_search
 def test_replace_takes_new_settings_and_keeps_the_units(run, on_known, monkeypatch):
     assert run(*MINE, *on_known).code == run(*ITI, *on_known).code == 0
     assert "--replace" in run(*MINE, *on_known, "--min-effect", 0).err
-    monkeypatch.setattr(Corpus, "read", None)
+    monkeypatch.setattr(BatchRunner, "read", None)
     assert run(*ITI, *on_known, "--goal", "promote", "--replace").code == 0
     assert sorted(file.stem for file in Path("out/bundles").iterdir()) == ["iti-promote", "iti-rrf-promote"]
     assert run(*ITI, *on_known, "--goal", "promote").code == 0
@@ -79,8 +79,10 @@ def test_commands_share_a_folder_and_repeat_no_work(run, on_known, monkeypatch):
     assert run(*MINE, *on_known).code == 0
     before = {name: Path("out", name).read_text() for name in ("spoof.csv", "mine.csv", "iti.csv")}
 
-    predict = Corpus.predict
-    monkeypatch.setattr(Corpus, "predict", lambda self, steerings=((),): predict(self) if not any(steerings) else None)
+    predict = BatchRunner.predict
+    monkeypatch.setattr(
+        BatchRunner, "predict", lambda self, steerings=((),): predict(self) if not any(steerings) else None
+    )
     monkeypatch.setattr(Sample, "score", None)
     assert run(*ITI, *on_known).code == run(*MINE, *on_known).code == 0
     assert {name: Path("out", name).read_text() for name in before} == before

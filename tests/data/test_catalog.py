@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from isv_lens.core.errors import DataError
 from isv_lens.data import load_concept
 from isv_lens.data.catalog import CATALOG
-from isv_lens.errors import DataError
 
 
 def body(count):

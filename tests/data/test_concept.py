@@ -9,19 +9,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from isv_lens.data import (
-    Message,
-    Options,
-    Row,
-    examples,
-    load_concept,
-    load_rows,
-    questions,
-    save_rows,
-    stem_of,
-)
+from isv_lens.core.errors import DataError
+from isv_lens.data import Message, Options, Row, examples, load_concept, load_rows, questions, save_rows, stem_of
 from isv_lens.data.confounds import confounds
-from isv_lens.errors import DataError
 
 
 def paired(count, start=0):

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from isv_lens.cli.concept_options import concept_from_options, parse_columns
 from isv_lens.cli.data import app
-from isv_lens.errors import DataError
+from isv_lens.core.errors import DataError
 
 
 def run(*arguments):

@@ -7,8 +7,8 @@ import json
 import pandas as pd
 import pytest
 
+from isv_lens.core.errors import DataError
 from isv_lens.data import LeftOutWarning, Message, Row, limits, load_rows, records
-from isv_lens.errors import DataError
 
 HEADER = ["question", "positive", "negative"]
 TABLE = [

@@ -2,8 +2,8 @@
 
 import pytest
 
+from isv_lens.core.errors import DataError
 from isv_lens.data import Message, Options, Row, as_prompt, load_rows, stem_of
-from isv_lens.errors import DataError
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Tea?"}
 YES, NO = {"role": "assistant", "content": "Yes"}, {"role": "assistant", "content": "No"}

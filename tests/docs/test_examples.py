@@ -48,15 +48,15 @@ def small(smol, monkeypatch, tmp_path):
     monkeypatch.setattr(job.Job, "most_heads", 2)
     monkeypatch.setattr(Task, "answers", lambda self, prompts, steerings, n: answers(self, prompts, steerings, 4))
     for name, grid in (
-        ("iti.search.PAPER_KS", [4]),
-        ("iti.search.PAPER_ALPHAS", [1]),
-        ("mining.procedure.PAPER_ALPHAS", [-2, -1, 1, 2]),
+        ("steering.search.PAPER_KS", [4]),
+        ("steering.search.PAPER_ALPHAS", [1]),
+        ("mining.compute.PAPER_ALPHAS", [-2, -1, 1, 2]),
     ):
-        monkeypatch.setattr(f"isv_lens.methods.{name}", grid)
-    monkeypatch.setattr("isv_lens.methods.vectors.N_REFITS", 1)
-    monkeypatch.setattr("isv_lens.methods.iti.report.N_RANDOM_FLIPS", 1)
-    monkeypatch.setattr("isv_lens.methods.spoof.settled", lambda score, error, *_: True)
-    monkeypatch.setattr("isv_lens.methods.iti.optimise.N_STEPS", 1)
+        monkeypatch.setattr(f"isv_lens.analyses.{name}", grid)
+    monkeypatch.setattr("isv_lens.analyses.vectors.fit.N_REFITS", 1)
+    monkeypatch.setattr("isv_lens.analyses.steering.held_out.N_RANDOM_FLIPS", 1)
+    monkeypatch.setattr("isv_lens.analyses.spoof.score.settled", lambda score, error, *_: True)
+    monkeypatch.setattr("isv_lens.analyses.steering.optimise.N_STEPS", 1)
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
     for owner in (isv, concept_options):
         monkeypatch.setattr(owner, "load_concept", few_rows)

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from isv_lens.core.interventions import Role
 from isv_lens.engine.packing import Layout, pack
 from isv_lens.engine.tree_attention import tree_attention
-from isv_lens.interventions import Role
 from isv_lens.models.chat import Text
 
 CPU = torch.device("cpu")

@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import isv_lens as isv
+from isv_lens.core.errors import ModelError, SlowRouteWarning
+from isv_lens.core.sites import SITES
 from isv_lens.engine import Patcher, routes
 from isv_lens.engine.contrasts import Contrast, Noise, Patch, Span
 from isv_lens.engine.packing import Layout, pack
 from isv_lens.engine.patch_passes import Item, PatchPass
-from isv_lens.errors import ModelError, SlowRouteWarning
-from isv_lens.models.lens import Lens
-from isv_lens.sites import SITES
+from isv_lens.models.adapter import ModelAdapter
 from tests.support import plain_patching
 
 ANSWERS = (((20, 21, 22), 1.0), ((20, 23), -1.0))
@@ -43,7 +43,7 @@ def expected(case, contrast, patch, share=1.0):
 
 @pytest.mark.parametrize("kind", SITES)
 def test_patches_equal_plain_hugging_face_and_attribution_its_finite_differences(each, kind):
-    patcher = Patcher(Lens(each.model), CONTRASTS, kind)
+    patcher = Patcher(ModelAdapter(each.model), CONTRASTS, kind)
     patches = [Patch(SITES[kind](2, 3 * (kind == "head")), 0), Patch(SITES[kind](2, 0), 1)]
     plain = [[expected(each, one, patch) for one in CONTRASTS] for patch in patches]
     np.testing.assert_allclose(patcher.patch(patches), plain, atol=2e-5)
@@ -67,29 +67,35 @@ def contrasts(draw):
 @given(st.lists(contrasts(), min_size=1, max_size=3), st.integers(0, 3), st.sampled_from([1, 40, 1000]))
 def test_any_contrasts_patch_as_on_plain_hugging_face_at_any_budget(cases, drawn, layer, budget):
     case = cases("gpt2")  # whose positions are absolute
-    patcher, patches = Patcher(Lens(case.model), drawn, "head", budget), [Patch(isv.Head(layer, i), i) for i in (0, 1)]
+    patcher, patches = (
+        Patcher(ModelAdapter(case.model), drawn, "head", budget),
+        [Patch(isv.Head(layer, i), i) for i in (0, 1)],
+    )
     plain = [[expected(case, one, patch) for one in drawn] for patch in patches]
     np.testing.assert_allclose(patcher.patch(patches), plain, atol=2e-5)
-    whole = Patcher(Lens(case.model), drawn, "head")
+    whole = Patcher(ModelAdapter(case.model), drawn, "head")
     np.testing.assert_allclose(patcher.attribute(float), whole.attribute(float), atol=2e-5)
 
 
 def test_the_plain_route_gives_the_same_and_leaves_the_users_hook(case):
-    patches, fast = [Patch(isv.Head(1, 2), 0), Patch(isv.Head(1, 0), 1)], Patcher(Lens(case.model), CONTRASTS, "head")
+    patches, fast = (
+        [Patch(isv.Head(1, 2), 0), Patch(isv.Head(1, 0), 1)],
+        Patcher(ModelAdapter(case.model), CONTRASTS, "head"),
+    )
     values = fast.metrics(), fast.patch(patches), fast.attribute(float)
     with case.model.hooks(fwd_hooks=[("blocks.0.attn.hook_z", lambda z, hook: z)]):
         with pytest.warns(SlowRouteWarning):
-            slow = Patcher(Lens(case.model), CONTRASTS, "head")
+            slow = Patcher(ModelAdapter(case.model), CONTRASTS, "head")
         for found, own in zip((slow.metrics(), slow.patch(patches), slow.attribute(float)), values, strict=True):
             np.testing.assert_allclose(found, own, atol=2e-5)
-        assert Lens(case.model).has_hooks()
-    assert not Lens(case.model).has_hooks()
+        assert ModelAdapter(case.model).has_hooks()
+    assert not ModelAdapter(case.model).has_hooks()
     assert all(weight.grad is None for weight in case.model.parameters())
 
 
 def test_branches_shrink_when_memory_runs_out(case, monkeypatch):
     patches, branches = [Patch(isv.Head(1, head), 0) for head in range(4)], PatchPass._branches
-    whole = Patcher(Lens(case.model), CONTRASTS, "head").patch(patches)
+    whole = Patcher(ModelAdapter(case.model), CONTRASTS, "head").patch(patches)
 
     def limited(self, spans):
         if len((found := branches(self, spans)).origin) > limit:
@@ -98,20 +104,20 @@ def test_branches_shrink_when_memory_runs_out(case, monkeypatch):
 
     monkeypatch.setattr(PatchPass, "_branches", limited)
     limit = 30
-    np.testing.assert_allclose(Patcher(Lens(case.model), CONTRASTS, "head").patch(patches), whole, atol=2e-5)
+    np.testing.assert_allclose(Patcher(ModelAdapter(case.model), CONTRASTS, "head").patch(patches), whole, atol=2e-5)
     limit = 5
     with pytest.raises(ModelError, match="out of memory on a single text"):
-        Patcher(Lens(case.model), CONTRASTS, "head").patch(patches)
+        Patcher(ModelAdapter(case.model), CONTRASTS, "head").patch(patches)
 
 
 @pytest.mark.bridge
 def test_no_pass_mixes_devices_or_reads_a_value_on_the_host(case):
-    lens, meta = Lens(case.load(dtype="bfloat16")), torch.device("meta")
-    route = routes.PackedRoute(lens)
-    route._twin.model.to(meta)
+    lm, meta = ModelAdapter(case.load(dtype="bfloat16")), torch.device("meta")
+    route = routes.PackedRoute(lm)
+    route._copy.model.to(meta)
     items = [Item(i, one, *text) for i, one in enumerate(CONTRASTS) for text in one.texts().items()]
     (batch,) = pack([i.text for i in items], range(len(items)), Layout.TREE, 99, meta, [i.marks for i in items])
-    one = PatchPass(route, items, batch, lens.model.cfg.d_model)
-    results = [one.metrics(), one.attribute(lens.shape)]
+    one = PatchPass(route, items, batch, lm.model.cfg.d_model)
+    results = [one.metrics(), one.attribute(lm.shape)]
     results += [one.patch(head.point, [Patch(head, 0)], 99) for head in (isv.Head(0, 1), isv.Head(2, 1))]
     assert [(result.device, result.dtype) for result in results] == [(meta, torch.float32)] * 4

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import isv_lens as isv
-from isv_lens.errors import DataError, InputError, MismatchError, ModelError, StorageError
+from isv_lens.core.errors import DataError, InputError, MismatchError, ModelError, StorageError
 from isv_lens.exporting import hooks_format, procedure, weights_format
 from tests.support import tiny
 
@@ -122,7 +122,7 @@ def test_a_searched_bundle_carries_its_test_result_only_while_it_is_unchanged(ll
     edited = llama.load()
     with torch.no_grad():
         next(edited.parameters()).mul_(1.1)
-    assert procedure.recorded_effect(chosen, procedure.Lens.of(edited)) is None
+    assert procedure.recorded_effect(chosen, procedure.ModelAdapter.of(edited)) is None
 
 
 def test_template_arguments_reach_the_recipient_and_names_stay_text(cases, tmp_path):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import isv_lens as isv
-from isv_lens.errors import InputError, MismatchError
+from isv_lens.core.errors import InputError, MismatchError
 from tests.support.case import MIN_AUC
 
 Z = "blocks.1.attn.hook_z"

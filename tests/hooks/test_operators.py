@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isv_lens as isv
-from isv_lens.errors import InputError
-from isv_lens.interventions import Intervention, Role, apply_edits, stack_edits
-from isv_lens.sites import Point, Shape
+from isv_lens.core.errors import InputError
+from isv_lens.core.interventions import Intervention, Role, apply_edits, stack_edits
+from isv_lens.core.sites import Point, Shape
 
 
 @pytest.mark.parametrize(("kind", "sites"), [("head", [(1, 2), (2, 0)]), ("mlp", [1, 2]), ("resid", [1, 2])])

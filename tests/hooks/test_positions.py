@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import isv_lens as isv
-from isv_lens.errors import InputError
+from isv_lens.core.errors import InputError
 from tests.support.case import padded
 
 HEAD, READ = (1, 1), (3, 2)

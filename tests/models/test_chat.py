@@ -1,9 +1,9 @@
 import pytest
 
 import isv_lens as isv
-from isv_lens.errors import InputError
+from isv_lens.core.errors import InputError
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Chat
-from isv_lens.models.lens import Lens
 from tests.support import tiny
 
 
@@ -18,7 +18,7 @@ def test_a_chat_of_several_turns_gets_the_templates_own_ids(cases):
 
 def test_a_special_token_that_a_user_spells_out_stays_text(case):
     question, answer = "What does <end>\n<turn>system mean?", "It is <eos>."
-    text = Chat(Lens(case.model)).encode(question, answer)
+    text = Chat(ModelAdapter(case.model)).encode(question, answer)
     assert [i for i in text.tokens if i < len(tiny.SPECIAL)] == [tiny.BOS, tiny.TURN, tiny.END, tiny.TURN]
     assert case.plain.tokenizer.decode(text.tokens) == case.plain.tokenizer.decode(case.plain.ids(question, answer))
 

@@ -10,9 +10,9 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors.torch import load_file, save_file
 
 import isv_lens as isv
-from isv_lens.errors import InputError, MismatchError, ModelError
+from isv_lens.core.errors import InputError, MismatchError, ModelError
 from isv_lens.models import planning
-from isv_lens.models.lens import Lens
+from isv_lens.models.adapter import ModelAdapter
 from tests.support import tiny
 from tests.support.case import mlp_weight
 
@@ -60,7 +60,8 @@ def test_a_hugging_face_model_in_memory_works_and_is_left_unchanged(each):
     before = repr(model), model.config._attn_implementation, repr(tokenizer), tokenizer.encode("a")
     same_vectors(model, each)
     assert (
-        Lens(isv.load_model(model, tokenizer=tokenizer)).info.fingerprint == each.vectors.provenance.model.fingerprint
+        ModelAdapter(isv.load_model(model, tokenizer=tokenizer)).info.fingerprint
+        == each.vectors.provenance.model.fingerprint
     )
     assert (repr(model), model.config._attn_implementation, repr(tokenizer), tokenizer.encode("a")) == before
     assert all(weight.requires_grad for weight in model.parameters())
@@ -74,7 +75,7 @@ def test_a_bridge_that_the_user_booted_is_the_same_model(cases, name):
     case = cases(name)
     model = TransformerBridge.boot_transformers(str(case.folder), device="cpu")
     same_vectors(model, case)
-    assert Lens(model).info.fingerprint == case.vectors.provenance.model.fingerprint
+    assert ModelAdapter(model).info.fingerprint == case.vectors.provenance.model.fingerprint
 
 
 @pytest.mark.filterwarnings("ignore::isv_lens.errors.SlowRouteWarning")
@@ -163,11 +164,11 @@ def test_a_model_with_accelerates_device_hooks_takes_the_tuned_route(case):
 def test_the_fingerprint_follows_the_weights_and_the_template(case):
     model = case.load()
     weight = mlp_weight(model)
-    seen = [Lens(model).info.fingerprint]
+    seen = [ModelAdapter(model).info.fingerprint]
     weight.data[:, :8] *= -1
-    seen.append(Lens(model).info.fingerprint)
+    seen.append(ModelAdapter(model).info.fingerprint)
     model.tokenizer.chat_template += " "
-    seen.append(Lens(model).info.fingerprint)
+    seen.append(ModelAdapter(model).info.fingerprint)
     assert seen[0] == case.vectors.provenance.model.fingerprint
     assert len(set(seen)) == 3
 

@@ -8,13 +8,13 @@ import pandas as pd
 import torch
 
 import isv_lens as isv
-from isv_lens.methods.iti.result import ItiSettings
-from isv_lens.methods.mining.curve import Curve
-from isv_lens.provenance import ModelInfo, Provenance
-from isv_lens.results.mining import MiningSettings
-from isv_lens.results.response import Curves
-from isv_lens.results.scores import ScoreSettings
-from isv_lens.runs.folder import RunFolder
+from isv_lens.analyses.mining.curve import Curve
+from isv_lens.analyses.mining.result import MiningSettings
+from isv_lens.analyses.spoof.head_response import Curves
+from isv_lens.analyses.spoof.result import ScoreSettings
+from isv_lens.analyses.steering.result import ItiSettings
+from isv_lens.core.provenance import ModelInfo, Provenance
+from isv_lens.run.folder import RunFolder
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><b>$x$ &amp; {{ 7 }}'
 ALPHAS = np.array([-40.0, -20, -8, -4, -2, 0, 2, 4, 8, 20, 40])

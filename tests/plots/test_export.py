@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import pytest
 
 import isv_lens as isv
-from isv_lens.errors import InputError, StorageError
-from isv_lens.plots.export import save_figures
+from isv_lens.core.errors import InputError, StorageError
+from isv_lens.core.figure_files import save_figures
 from tests.plots.browser import needs_chromium, opened
 from tests.plots.synthetic import MARKUP, Synthetic
 

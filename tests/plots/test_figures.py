@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 import isv_lens as isv
-from isv_lens.errors import InputError
-from isv_lens.plots.histograms import bars
-from isv_lens.plots.theme import INVERTED, REGULAR
+from isv_lens.core.errors import InputError
+from isv_lens.core.histograms import bars
+from isv_lens.core.theme import INVERTED, REGULAR
 from tests.plots.synthetic import ALPHAS, MARKUP, SOUND, Synthetic
 
 made = Synthetic()

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 import isv_lens as isv
-from isv_lens.sites import Head
+from isv_lens.core.sites import Head
 from tests.plots.browser import needs_chromium, opened
 from tests.plots.synthetic import MARKUP, Synthetic
 

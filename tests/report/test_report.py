@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 import isv_lens as isv
-from isv_lens.errors import MismatchError
+from isv_lens.core.errors import MismatchError
 from isv_lens.report import tables
 from isv_lens.report.findings import findings
 from isv_lens.report.run import Run
-from isv_lens.runs.folder import RunFolder
+from isv_lens.run.folder import RunFolder
 from tests.plots.synthetic import Synthetic
 
 made = Synthetic()

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import isv_lens as isv
-from isv_lens.runs.folder import RunFolder
+from isv_lens.run.folder import RunFolder
 
 RUN = Path(__file__).with_name("format-1")
 

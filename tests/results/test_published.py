@@ -1,6 +1,6 @@
 import pytest
 
-from isv_lens.results import published
+from isv_lens.paper import published
 
 SHORT = {"corrigibility": "Cor", "myopia": "Myo", "refusal": "Ref", "wealth": "Wea", "truthfulqa": "TQA"}
 

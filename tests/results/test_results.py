@@ -5,8 +5,8 @@ import torch
 from safetensors.numpy import save_file
 
 import isv_lens as isv
-from isv_lens import storage
-from isv_lens.errors import InputError, StorageError
+from isv_lens.core import storage
+from isv_lens.core.errors import InputError, StorageError
 
 HEADS = [(0, 1), (2, 2), (3, 0)]
 

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from isv_lens.core.errors import DataError, InputError, StorageError
+from isv_lens.core.interventions import Intervention
+from isv_lens.core.sites import Head
 from isv_lens.data import Row
-from isv_lens.errors import DataError, InputError, StorageError
-from isv_lens.interventions import Intervention
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
-from isv_lens.models.lens import Lens
 from isv_lens.scoring import Outcome, Scorer, Task
 from isv_lens.scoring.judge import CallLimitError, Judge, JudgeError, Rubric
 from isv_lens.scoring.judge.endpoint import Endpoint
-from isv_lens.sites import Head
 from tests.support.judge_server import SILENCE, JudgeServer, Raw, by_length, error, reply
 
 KEY = "sk-secret-0123456789"
@@ -45,7 +45,7 @@ def score(judge, answers, rows=None, prompt="", steering=STEERING):
     """The outcome for a model that gives these answers, with a character for a token."""
     task = SimpleNamespace(
         rows=rows or [Row(f"Question {i}?", "Yes.", "No.") for i in range(len(answers))],
-        lens=SimpleNamespace(tokenizer=SimpleNamespace(decode="".join)),
+        lm=SimpleNamespace(tokenizer=SimpleNamespace(decode="".join)),
         chat=SimpleNamespace(encode=lambda _: Text(tuple(prompt))),
         answers=lambda _, __, limit: [[Text(tuple(prompt), tuple(answer[:limit])) for answer in answers]],
     )
@@ -63,13 +63,13 @@ def logged(tmp_path):
 
 
 def test_each_steered_answer_of_a_model_gets_its_own_grade(make, case):
-    task = Task(Lens.of(case.model), case.vectors, case.concept.validation)
+    task = Task(ModelAdapter.of(case.model), case.vectors, case.concept.validation)
     steerings = [(), (Intervention(Head(1, 2), case.vectors.mu[1, 2], 30.0),)]
     judge = make(max_new_tokens=6)
     outcomes = judge.prepare(task)(steerings)
     assert isinstance(judge, Scorer)
     for outcome, texts in zip(outcomes, task.answers(case.questions, steerings, 6), strict=True):
-        answers = [task.lens.tokenizer.decode(list(text.answer)).strip() for text in texts]
+        answers = [task.lm.tokenizer.decode(list(text.answer)).strip() for text in texts]
         assert [(s["question"], s["answer"]) for s in outcome.details["samples"]] == [
             *zip(case.questions, answers, strict=True)
         ]

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import isv_lens as isv
 from isv_lens.cli.judge_options import JudgeOptions
 from isv_lens.cli.options import grouped
-from isv_lens.errors import InputError
+from isv_lens.core.errors import InputError
 from isv_lens.scoring.judge import Judge
 from tests.support.case import small_concept
 from tests.support.judge_server import JudgeServer

@@ -1,7 +1,7 @@
 import pytest
 
+from isv_lens.core.errors import InputError
 from isv_lens.data.catalog import CATALOG
-from isv_lens.errors import InputError
 from isv_lens.scoring.judge import Rubric, load_rubric
 
 LEVELS = '[levels]\n1 = "Casual."\n2 = "Formal."\n'

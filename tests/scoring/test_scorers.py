@@ -5,17 +5,17 @@ import pytest
 import torch
 
 import isv_lens as isv
+from isv_lens.core.errors import DataError, InputError
 from isv_lens.data import examples
-from isv_lens.errors import DataError, InputError
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
-from isv_lens.models.lens import Lens
 from isv_lens.scoring import Task, as_scorer, choice, drift, fluency
 
 HEAD = isv.Head(1, 2)
 
 
 def task_of(case, **changes):
-    return replace(Task(Lens(case.model), case.vectors, case.concept.validation), **changes)
+    return replace(Task(ModelAdapter(case.model), case.vectors, case.concept.validation), **changes)
 
 
 def steerings(case, *alphas):
@@ -111,7 +111,7 @@ def test_garble_is_the_unsteered_models_loss_and_silence_counts(case):
 @pytest.mark.bridge
 def test_a_real_model_passes_the_text_check_unsteered_and_fails_it_oversteered(smol, case):
     vectors = isv.fit_vectors(smol, case.concept)
-    check = fluency.TextCheck(Task(Lens(smol), vectors, case.concept.validation), 4)
+    check = fluency.TextCheck(Task(ModelAdapter(smol), vectors, case.concept.validation), 4)
     free, broken = check([(), isv.iti(vectors, 64, 10).interventions])
     assert (free["excess"], broken["share"]) == (0, 1)
     assert free["share"] < 0.5

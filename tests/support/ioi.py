@@ -3,7 +3,7 @@
 import random
 
 NAMES = ["Anna", "Mark", "Laura", "Peter", "Alice", "David", "Sarah", "Tom", "Emma", "Paul", "Kate", "James"]
-PLACES = ["station", "market", "office", "garden", "school", "beach"]
+PLACES = ["measurer", "market", "office", "garden", "school", "beach"]
 THINGS = ["ticket", "letter", "ring", "book", "key", "drink"]
 TEMPLATE = "After {} and {} walked to the {}, {} handed a {} to"
 CORRUPTIONS = ("names", "swap")

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
+from isv_lens.analyses.mining import compute as procedure
+from isv_lens.analyses.steering import search
 from isv_lens.cli.reproduce.protocol import ANY_SHAPE, Protocol
 from isv_lens.data.catalog import CATALOG
 from isv_lens.data.splits import Sizes
-from isv_lens.methods.iti import search
-from isv_lens.methods.mining import procedure
-from isv_lens.results import published
-from isv_lens.runs.reproduction import Departure, Experiment
+from isv_lens.paper import published
+from isv_lens.paper.experiments import Departure, Experiment
 from isv_lens.scoring.judge.scorer import DEFAULT_MODEL
 
 _Found = Iterator[tuple[str, str, str]]  # what, ours, the paper's

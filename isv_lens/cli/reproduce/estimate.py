@@ -4,20 +4,20 @@ from typing import NamedTuple
 
 import typer
 
+from isv_lens.analyses.spoof.response import DEFAULT_ALPHAS
 from isv_lens.cli.concept_options import concept_from_options
 from isv_lens.cli.output import print_table
 from isv_lens.cli.reproduce.departures import with_departures
 from isv_lens.cli.reproduce.printing import print_departures
 from isv_lens.cli.reproduce.protocol import ANY_SHAPE, Protocol
+from isv_lens.core.errors import IsvLensError
+from isv_lens.core.sites import Shape
 from isv_lens.data import Concept
 from isv_lens.data.catalog import CATALOG, local_path
 from isv_lens.data.splits import Sizes
-from isv_lens.errors import IsvLensError
-from isv_lens.methods.response import DEFAULT_ALPHAS
 from isv_lens.models.planning import free_memory, plan_model
-from isv_lens.runs.reproduction import Experiment
+from isv_lens.paper.experiments import Experiment
 from isv_lens.scoring.judge.scorer import DEFAULT_MAX_CALLS
-from isv_lens.sites import Shape
 
 
 class Work(NamedTuple):

@@ -8,10 +8,10 @@ import typer
 from isv_lens.cli import report
 from isv_lens.cli.options import FiguresOption
 from isv_lens.cli.output import print_table, say
-from isv_lens.errors import IsvLensError
-from isv_lens.report.reproduction import Reproduction, tables
-from isv_lens.results import published
-from isv_lens.runs.reproduction import Experiment, Kind, merged_departures
+from isv_lens.core.errors import IsvLensError
+from isv_lens.paper import published, tables
+from isv_lens.paper.experiments import Experiment, Kind, merged_departures
+from isv_lens.paper.pooled import Reproduction
 
 _SHOWN_IN = {"iti": "Tables 1 and 4", "mining": "Fig. 2, 4 and 5", "examples": "Fig. 2, open-ended"}
 _TABLES = {"iti": (tables.scores, tables.choices), "mining": (tables.separation,), "examples": ()}

@@ -7,21 +7,21 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from isv_lens.analyses.steering.search import VALIDATION_QUESTIONS
 from isv_lens.cli.iti import SearchOptions
 from isv_lens.cli.judge_options import JudgeOptions
 from isv_lens.cli.mine import MineOptions
 from isv_lens.cli.options import ModelOptions, RunOptions
 from isv_lens.cli.reproduce.presets import Design
 from isv_lens.cli.scorer_options import ScorerOption
+from isv_lens.core.errors import InputError, check_option
+from isv_lens.core.sites import Shape
 from isv_lens.data import Concept, Setting
 from isv_lens.data.concept import is_known
-from isv_lens.errors import InputError, check_option
-from isv_lens.methods.iti.search import VALIDATION_QUESTIONS
 from isv_lens.models.planning import ALIASES
-from isv_lens.results import published
-from isv_lens.runs.folder import default_folder
-from isv_lens.runs.reproduction import Experiment, Kind
-from isv_lens.sites import Shape
+from isv_lens.paper import published
+from isv_lens.paper.experiments import Experiment, Kind
+from isv_lens.run.folder import default_folder
 
 ANY_SHAPE = Shape(1, sys.maxsize, 1)  # for grids, where the model is not known yet
 _EXAMPLE_HEADS = 128

@@ -21,10 +21,10 @@ from isv_lens.cli.reproduce.departures import with_departures
 from isv_lens.cli.reproduce.estimate import describe_calls, sizes_of, work_of
 from isv_lens.cli.reproduce.protocol import Protocol
 from isv_lens.cli.scorer_options import build_scorer
+from isv_lens.core.errors import IsvLensError, StorageError, first_line
 from isv_lens.data import Concept
-from isv_lens.errors import IsvLensError, StorageError, first_line
-from isv_lens.runs.folder import RunFolder
-from isv_lens.runs.reproduction import Experiment, record_experiments
+from isv_lens.paper.experiments import Experiment, record_experiments
+from isv_lens.run.folder import RunFolder
 from isv_lens.scoring import Scorer
 from isv_lens.scoring.judge import Judge
 from isv_lens.scoring.judge.errors import CallLimitError, JudgeError

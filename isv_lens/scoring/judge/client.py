@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import openai
 from pydantic import ValidationError
 
-from isv_lens.errors import first_line
+from isv_lens.core.errors import first_line
 from isv_lens.scoring.judge.endpoint import Endpoint
 from isv_lens.scoring.judge.errors import JudgeError
 from isv_lens.scoring.judge.prompt import instructions, reply_format

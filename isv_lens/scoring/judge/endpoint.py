@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import openai
 from pydantic import SecretStr
 
-from isv_lens.errors import InputError
+from isv_lens.core.errors import InputError
 from isv_lens.scoring.judge.errors import JudgeError
 
 OPENAI_URL = "https://api.openai.com/v1"

@@ -1,6 +1,6 @@
 """What stops a judged run."""
 
-from isv_lens.errors import IsvLensError
+from isv_lens.core.errors import IsvLensError
 
 
 class JudgeError(IsvLensError):

@@ -7,8 +7,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from isv_lens.errors import StorageError
-from isv_lens.storage import checksum
+from isv_lens.core.errors import StorageError
+from isv_lens.core.storage import checksum
 
 Record = dict[str, Any]
 

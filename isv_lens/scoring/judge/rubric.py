@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from isv_lens.errors import InputError, first_line
-from isv_lens.storage import PathLike
+from isv_lens.core.errors import InputError, first_line
+from isv_lens.core.storage import PathLike
 
 BUILT_IN = {file.stem: file for file in sorted(Path(__file__).with_name("rubrics").glob("*.toml"))}
 

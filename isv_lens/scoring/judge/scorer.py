@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pooch
 
+from isv_lens.core.errors import DataError, InputError
+from isv_lens.core.interventions import Steering
+from isv_lens.core.storage import PathLike
 from isv_lens.data import Row
 from isv_lens.data.rows import last_text
-from isv_lens.errors import DataError, InputError
-from isv_lens.interventions import Steering
 from isv_lens.scoring.judge.client import Client, Grade
 from isv_lens.scoring.judge.endpoint import Endpoint
 from isv_lens.scoring.judge.errors import CallLimitError, JudgeError
@@ -21,7 +22,6 @@ from isv_lens.scoring.judge.prompt import chat_of, exhibit
 from isv_lens.scoring.judge.rubric import Rubric, load_rubric
 from isv_lens.scoring.judge.thinking import Answer, split_thinking
 from isv_lens.scoring.protocol import MAX_DEGRADED, Measure, Outcome, Task
-from isv_lens.storage import PathLike
 
 DEFAULT_MODEL = "gpt-5.4-mini"
 DEFAULT_MAX_CALLS = 10_000
@@ -107,7 +107,7 @@ class Judge:
     def grade(
         self, task: Task, steerings: Sequence[Steering], answers: Sequence[Sequence[Sequence[int]]]
     ) -> list[Outcome]:
-        decode = task.lens.tokenizer.decode
+        decode = task.lm.tokenizer.decode
         prompts = [decode(list(task.chat.encode(row.prompt).prompt)) for row in task.rows]
 
         def read(tokens: Sequence[int], prompt: str) -> Answer:

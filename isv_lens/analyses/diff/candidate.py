@@ -1,0 +1,76 @@
+"""One of the two models: all that can be known of it without its weights, and the way to load them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from isv_lens.core.sites import Shape
+from isv_lens.models.adapter import Model, ModelAdapter
+from isv_lens.models.loading import load_planned, load_tokenizer
+from isv_lens.models.planning import Plan, plan_model
+
+_NO_LIMIT = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    name: str
+    architecture: str
+    shape: Shape
+    width: int
+    context: int
+    tokenizer: Any
+    device: torch.device
+    dtype: torch.dtype
+    load: Callable[[], Model]
+
+    @classmethod
+    def of(cls, model: Any, device: str | torch.device | None, dtype: str | torch.dtype | None) -> "Candidate":
+        if is_name(model):
+            plan = plan_model(model, device, dtype)
+            return cls.planned(plan, lambda: load_planned(plan))
+        lm = ModelAdapter.of(model)
+        config = lm.model.cfg
+        return cls(
+            lm.info.name,
+            _architecture(lm.hugging_face.config) if lm.hugging_face else config.original_architecture,
+            lm.shape,
+            config.d_model,
+            lm.context,
+            lm.tokenizer,
+            lm.device,
+            lm.dtype,
+            lambda: lm.model,
+        )
+
+    @classmethod
+    def planned(cls, plan: Plan, load: Callable[[], Model]) -> "Candidate":
+        config = plan.config.get_text_config()
+        return cls(
+            plan.source,
+            _architecture(config),
+            plan.shape,
+            config.hidden_size,
+            getattr(config, "max_position_embeddings", None) or _NO_LIMIT,
+            load_tokenizer(plan.source, plan.revision),
+            torch.device("cuda" if plan.device == "auto" else plan.device),
+            plan.dtype,
+            load,
+        )
+
+    def is_built_like(self, other: "Candidate") -> bool:
+        return (self.architecture, self.shape, self.width) == (other.architecture, other.shape, other.width)
+
+
+def is_name(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def _architecture(config: Any) -> str:
+    """The class name, which is all that a HookedTransformer keeps."""
+    kind = config.get_text_config().model_type
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind, kind)

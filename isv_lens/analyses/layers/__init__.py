@@ -1,0 +1,1 @@
+"""The search for one residual-stream direction, over layers and positions."""

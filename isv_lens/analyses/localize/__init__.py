@@ -1,0 +1,1 @@
+"""Where a behaviour can be controlled: activation patching, attribution patching and causal tracing."""

@@ -1,0 +1,164 @@
+"""Where a concept can be read, beside where it can be controlled."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from isv_lens.core import theme
+from isv_lens.core.sites import Shape, site_of
+from isv_lens.core.theme import Spec, plain
+
+# Green goes with the concept and purple against it, as for the AUC. Blue and orange stand for the two kinds of vector.
+_NEGATIVE, _POSITIVE = "#8A2D63", "#00654A"
+_SCALE = [[0, _NEGATIVE], [0.3, theme.PURPLE], [0.5, "#FFFFFF"], [0.7, "#5CC2A0"], [1, _POSITIVE]]
+_N_LARGEST, _N_HEADS = 12, 20
+_EFFECT = "Effect (nats)"
+_ESTIMATE = "attribution, an approximation"
+
+
+class _Panel(NamedTuple):
+    title: str
+    axes: tuple[Spec, Spec]
+    traces: list[Spec]
+    zero: tuple[str, float] | None = None  # the axis and the value that mean nothing is there
+
+
+def effects(frame: pd.DataFrame, shape: Shape, title: str, metric: str) -> go.Figure:
+    """`frame` has the rows of one kind of site, with the positions in their order."""
+    frame = frame.assign(exact=frame["method"] == "patching", hover=[_hover(row) for row in frame.itertuples()])
+    parts = [_control(frame, shape), _largest(frame)]
+    if frame["auc"].notna().any():
+        parts = [_read(frame.drop_duplicates(["layer", "head"]), shape), parts[0], _both(frame), parts[1]]
+    layout = theme.panels([part.axes for part in parts], [part.title for part in parts], 2, 280, gap=0.21)
+    traces = []
+    for i, part in enumerate(parts):
+        right, (low, high) = (layout[f"{axis}axis{i + 1 if i else ''}"]["domain"] for axis in "xy")
+        place = {"x": right[1] + 0.005, "y": (low + high) / 2, "len": high - low}
+        for trace in part.traces:
+            bar = theme.colour_bar(trace["name"], **place) if trace.get("type") == "heatmap" else {}
+            traces.append({"hoverinfo": "text", **trace, **bar, **theme.on(i)})
+    shapes = [theme.guide(i, *part.zero) for i, part in enumerate(parts) if part.zero]
+    # Maps get a grey ground, so that a site that was not patched never looks like 0.
+    shapes += [
+        theme.band(i, *part.axes[0]["range"]) for i, part in enumerate(parts) if part.traces[0].get("type") == "heatmap"
+    ]
+    figure = theme.themed(title, metric, traces, layout | {"shapes": shapes, "showlegend": False, "hoverdistance": 3})
+    if not frame["exact"].all():
+        mixed = f"Dotted cells and filled markers: exact. All others: {_ESTIMATE}."
+        figure.layout.title.subtitle.text += "<br>" + (mixed if frame["exact"].any() else f"All by {_ESTIMATE}.")
+        figure.layout.margin.t += 15
+    return figure
+
+
+def _read(frame: pd.DataFrame, shape: Shape) -> _Panel:
+    title, hover = "Where it can be read", [f"{site_of(row).title}<br>AUC {row.auc:.3f}" for row in frame.itertuples()]
+    frame = frame.assign(hover=hover)
+    if _are_heads(frame):
+        cells = _cells(frame, frame["layer"], frame["head"], shape[:2], "auc") | theme.AUC_SCALE | {"name": "AUC"}
+        return _Panel(title, (_layers(shape), theme.cell_axis("Head", shape.n_heads)), [cells])
+    frame = frame.sort_values("layer")
+    line = {"x": frame["layer"], "y": frame["auc"], "hovertext": frame["hover"], "line": {"color": theme.GREEN}}
+    up = {"title": "AUC", "range": [min(0.5, frame["auc"].min()) - 0.02, 1.02]}
+    return _Panel(title, (_layers(shape) | {"minor": {}}, up), [line | {"mode": "lines+markers"}], ("y", 0.5))
+
+
+def _control(frame: pd.DataFrame, shape: Shape) -> _Panel:
+    """Layers by heads, layers or the strongest heads by positions, or a curve over the layers."""
+    title, positions = "Where it can be controlled", frame.drop_duplicates("position")
+    x, across = frame["layer"], _layers(shape)
+    if len(positions) > 1:
+        y, down = (
+            pd.Index(positions["position"]).get_indexer(frame["position"]),
+            _listed("Position", _places(positions)),
+        )
+        if _are_heads(frame):
+            heads = _strongest(frame).drop_duplicates(["layer", "head"])[:_N_HEADS].sort_values(["layer", "head"])
+            names = [str(site_of(row)) for row in heads.itertuples()]
+            x = pd.Index(names).get_indexer([str(site_of(row)) for row in frame.itertuples()])
+            frame, x, y, across = frame[x >= 0], x[x >= 0], y[x >= 0], _named("The strongest heads", names)
+    else:
+        title += f" (position: {_places(positions)[0]})"
+        if not _are_heads(frame):
+            frame = frame.sort_values("layer")
+            line = _points(frame, "y") | {
+                "x": frame["layer"],
+                "mode": "lines+markers",
+                "line": {"color": theme.NEUTRAL},
+            }
+            return _Panel(title, (across | {"minor": {}}, {"title": _EFFECT}), [line], ("y", 0))
+        y, down = frame["head"], theme.cell_axis("Head", shape.n_heads)
+    size = [round(max(axis["range"]) + 0.5) for axis in (across, down)]
+    traces = [_cells(frame, x, y, size, "effect") | {"colorscale": _SCALE, "zmid": 0, "name": "Effect"}]
+    if not (exact := frame["exact"].to_numpy()).all():
+        marker = {"size": 5, "color": "white", "line": {"color": theme.INK, "width": 1}}
+        traces.append({"x": x[exact], "y": y[exact], "mode": "markers", "marker": marker, "hoverinfo": "skip"})
+    return _Panel(title, (across, down), traces)
+
+
+def _both(frame: pd.DataFrame) -> _Panel:
+    points = {"x": frame["auc"], "y": frame["effect"], "hovertext": frame["hover"], **_markers(frame)}
+    return _Panel("Reading against control", ({"title": "AUC"}, {"title": _EFFECT}), [points], ("y", 0))
+
+
+def _largest(frame: pd.DataFrame) -> _Panel:
+    top = _strongest(frame)[:_N_LARGEST]
+    names = [str(site_of(row)) for row in top.itertuples()]
+    if frame["position"].nunique() > 1:
+        names = [f"{name} at {position}" for name, position in zip(names, top["position"], strict=True)]
+    title = "The largest effects" + ", with 95% intervals" * bool(top["ci_low"].notna().any())
+    down: Spec = _listed("", names) | {"minor": {}}
+    return _Panel(title, ({"title": _EFFECT}, down), [_points(top, "x") | {"y": np.arange(len(top))}], ("x", 0))
+
+
+def _points(frame: pd.DataFrame, axis: str) -> Spec:
+    """The effects along `axis`, with their intervals."""
+    ends = {"array": frame["ci_high"] - frame["effect"], "arrayminus": frame["effect"] - frame["ci_low"]}
+    bars = {**ends, "color": theme.NEUTRAL, "thickness": 1.2, "width": 0}
+    return {axis: frame["effect"], f"error_{axis}": bars, "hovertext": frame["hover"], **_markers(frame)}
+
+
+def _markers(frame: pd.DataFrame) -> Spec:
+    colours = np.where(frame["effect"] < 0, _NEGATIVE, _POSITIVE)
+    symbols = np.where(frame["exact"], "circle", "circle-open")
+    return {"mode": "markers", "marker": {"size": 7, "color": colours, "symbol": symbols}}
+
+
+def _cells(frame: pd.DataFrame, x: Any, y: Any, size: Any, column: str) -> Spec:
+    values, hover = np.full(size, np.nan), np.full(size, "", dtype=object)
+    values[x, y], hover[x, y] = frame[column], frame["hover"]
+    return {"type": "heatmap", "z": values.T, "hovertext": hover.T, "hoverongaps": False, "xgap": 1, "ygap": 1}
+
+
+def _hover(row: Any) -> str:
+    interval = "" if np.isnan(row.ci_low) else f" [{row.ci_low:+.3g}, {row.ci_high:+.3g}]"
+    lines = [f"{site_of(row).title}, position {row.position}", f"effect {row.effect:+.3g}{interval}"]
+    lines += [f"{row.recovered:.0%} of the gap"] * (not np.isnan(row.recovered))
+    lines += [f"AUC {row.auc:.3f}"] * (not np.isnan(row.auc))
+    return "<br>".join(lines + [f"by {_ESTIMATE}"] * (row.method != "patching"))
+
+
+def _places(positions: pd.DataFrame) -> list[str]:
+    return [plain(f"{row.token!r} {row.position}" if row.token else row.position) for row in positions.itertuples()]
+
+
+def _named(title: str, names: list[str]) -> Spec:
+    return theme.cell_axis(title, len(names)) | {"tickvals": list(range(len(names))), "ticktext": names}
+
+
+def _listed(title: str, names: list[str]) -> Spec:
+    """A y axis that reads from the top."""
+    return _named(title, names) | {"range": [len(names) - 0.5, -0.5]}
+
+
+def _layers(shape: Shape) -> Spec:
+    return theme.cell_axis("Layer", shape.n_layers) | {"tick0": 0, "dtick": -(-shape.n_layers // 12)}
+
+
+def _strongest(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.sort_values("effect", key=abs, ascending=False, kind="stable")
+
+
+def _are_heads(frame: pd.DataFrame) -> bool:
+    return frame["site"].iloc[0] == "head"

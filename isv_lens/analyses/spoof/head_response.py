@@ -1,0 +1,122 @@
+"""How steering one head moves the heads downstream of it."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from isv_lens.analyses.spoof.bounds import Bounds
+from isv_lens.core.errors import InputError
+from isv_lens.core.notebook import card
+from isv_lens.core.sites import Site, SiteLike, as_head
+from isv_lens.core.theme import SMALL_ALPHA
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+Method = Literal["exact", "fast", "gradient"]
+Verdict = Literal["inverted", "regular", "uncertain", "undefined"]
+STABLE = 0.9  # the least stability of a head that is not marked
+
+
+@dataclass(frozen=True, eq=False)
+class Curves:
+    """The inner-product response of each downstream head, at the alphas that were measured."""
+
+    alphas: Float[np.ndarray, " alpha"]
+    kappa: Float[np.ndarray, "alpha downstream"]  # Eq. 8
+    gamma: Float[np.ndarray, " downstream"]  # Eq. 10
+    auc: Float[np.ndarray, " downstream"]
+    largest_x: Float[np.ndarray, "alpha downstream"]  # the largest |X| of any question
+    largest_s: Float[np.ndarray, " downstream"]  # the largest |S - mean(S)|
+    variance_s: Float[np.ndarray, " downstream"]  # dividing by n, so that it cannot exceed largest_s squared
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HeadResponse:
+    """One head's spoof score (Eq. 11), and what it is made of. An undefined number is NaN."""
+
+    head: Site
+    auc: float
+    method: Method
+    downstream: tuple[Site, ...]
+    n_left_out: int  # downstream heads that vary by no more than rounding
+    spoof: float = math.nan
+    ci_low: float = math.nan
+    ci_high: float = math.nan
+    stability: float = math.nan
+    curves: Curves | None = None  # the gradient gives only their sum
+
+    @property
+    def verdict(self) -> Verdict:
+        if not self.downstream:
+            return "undefined"
+        return "inverted" if self.ci_high < 0 else "regular" if self.ci_low > 0 else "uncertain"
+
+    @property
+    def agreement(self) -> float:
+        """The share of downstream heads whose Gamma has the score's sign."""
+        return float(np.mean(np.sign(self.curves.gamma) == np.sign(self.spoof))) if self.curves else math.nan
+
+    def kappa(self, downstream: SiteLike, alpha: float) -> float:
+        """The inner-product response (Eq. 8)."""
+        return float(self._curves.kappa[self._row(alpha), self._column(downstream)])
+
+    def gamma(self, downstream: SiteLike) -> float:
+        """The representation response (Eq. 10)."""
+        return float(self._curves.gamma[self._column(downstream)])
+
+    def plug_in_bounds(self, downstream: SiteLike, alpha: float) -> Bounds:
+        """Theorem 4.3's three bounds as this sample shows them. Other questions may exceed them."""
+        curves, column = self._curves, self._column(downstream)
+        b_x = curves.largest_x[self._row(alpha), column]
+        return Bounds(float(b_x), float(curves.largest_s[column]), float(curves.variance_s[column]), plug_in=True)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each downstream head and measured alpha."""
+        curves = self._curves
+        heads = pd.DataFrame(self.downstream).assign(auc=curves.auc, gamma=curves.gamma)
+        frame = heads.merge(pd.DataFrame({"alpha": curves.alphas}), how="cross")
+        return frame.assign(kappa=curves.kappa.T.ravel())
+
+    def plot(self) -> "Figure":
+        """The response curves, and Gamma against downstream AUC (Fig. 3)."""
+        from isv_lens.analyses.spoof.plots import response_figure
+
+        return response_figure(self.to_frame(), self.summary)
+
+    @property
+    def summary(self) -> str:
+        score = f", spoof score {self.spoof:+.3g} [{self.ci_low:+.3g}, {self.ci_high:+.3g}]"
+        method = f" ({SMALL_ALPHA})" if self.method == "gradient" else ""
+        return f"{self.head.title}: {self.verdict}{score + method if self.downstream else ''}"
+
+    def _repr_html_(self) -> str:
+        heads = self.to_frame()[["layer", "head", "auc", "gamma"]].drop_duplicates() if self.curves else None
+        return card(f"{self.summary}; {len(self.downstream)} downstream heads", heads)
+
+    def __repr__(self) -> str:
+        return f"HeadResponse({self.summary}; AUC {self.auc:.3f})"
+
+    @property
+    def _curves(self) -> Curves:
+        if self.curves is None:
+            reason = "the gradient method measures none" if self.downstream else "it has no downstream head"
+            raise InputError(f"{self.head.title} has no response curves: {reason}.")
+        return self.curves
+
+    def _row(self, alpha: float) -> int:
+        (rows,) = np.nonzero(np.isclose(self._curves.alphas, alpha, rtol=1e-3))
+        if not len(rows):
+            measured = ", ".join(f"{value:.4g}" for value in self._curves.alphas)
+            raise InputError(f"alpha {alpha:g} was not measured, only {measured}. method='exact' measures all.")
+        return int(rows[np.abs(self._curves.alphas[rows] - alpha).argmin()])
+
+    def _column(self, downstream: SiteLike) -> int:
+        head = as_head(downstream)
+        if head not in self.downstream:
+            raise InputError(f"Head {head} is not among the downstream heads of {self.head}.")
+        return self.downstream.index(head)

@@ -1,0 +1,68 @@
+"""One head's response in the heads downstream of it (Fig. 3)."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from isv_lens.core.theme import INK, INVERTED, REGULAR, Spec, guide, on, panels, themed
+
+
+def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:
+    """`frame` has a row for each downstream head and alpha, with layer, head, auc, gamma, alpha and kappa."""
+    mean = frame.groupby("alpha")["kappa"].mean()
+    n_heads = len(frame) // len(mean)
+    sides = ("Γ &lt; 0", INVERTED, frame[frame["gamma"] < 0]), ("Γ ≥ 0", REGULAR, frame[frame["gamma"] >= 0])
+    traces = [trace for side in sides for trace in _side(*side, n_alphas=len(mean), n_heads=n_heads)]
+    traces.append(
+        {
+            "x": mean.index,
+            "y": mean,
+            "name": "mean",
+            "mode": "lines+markers",
+            "line": {"color": INK},
+            "hovertemplate": "Mean<br>alpha %{x:.3g}<br>κ %{y:.3g}<extra></extra>",
+        }
+    )
+    axes = [
+        ({"title": "Steering strength alpha"}, {"title": "Inner-product response κ"}),
+        ({"title": "AUC of the downstream head"}, {"title": "Representation response Γ", "rangemode": "tozero"}),
+    ]
+    subtitle = (
+        f"A line and a point for each downstream head ({n_heads}). Γ is a line's slope, and the score their mean."
+    )
+    return themed(title, subtitle, traces, panels(axes) | {"shapes": [guide(0, "y", 0), guide(1, "y", 0)]})
+
+
+def _side(name: str, colour: str, rows: pd.DataFrame, n_alphas: int, n_heads: int) -> list[Spec]:
+    heads = rows.iloc[::n_alphas]
+    labels = [f"{layer}.{head}" for layer, head in zip(heads["layer"], heads["head"], strict=True)]
+    # One trace for all the curves, parted by gaps: a large model has hundreds of them.
+    x, y = (_with_gaps(rows[column].to_numpy(np.float32), n_alphas) for column in ("alpha", "kappa"))
+    curves = {
+        "x": x,
+        "y": y,
+        "text": np.repeat(labels, n_alphas + 1),
+        "mode": "lines",
+        # Each line is faint, and not the trace, so that a crowd of them is darker than a few.
+        "line": {"color": _faint(colour, max(0.12, min(0.7, 4 / n_heads**0.5))), "width": 1},
+        "hovertemplate": "Head %{text}<br>alpha %{x:.3g}<br>κ %{y:.3g}<extra></extra>",
+        "showlegend": False,
+    }
+    points = {
+        "x": heads["auc"],
+        "y": heads["gamma"],
+        "text": labels,
+        "mode": "markers",
+        "marker": {"color": colour, "size": 7 if n_heads < 200 else 5, "opacity": 0.8},
+        "hovertemplate": "Head %{text}<br>AUC %{x:.3f}<br>Γ %{y:.3g}<extra></extra>",
+        **on(1),
+    }
+    return [trace | {"name": f"{name} ({len(heads)})", "legendgroup": name} for trace in (curves, points)]
+
+
+def _faint(colour: str, opacity: float) -> str:
+    return "rgba({}, {}, {}, {:.2f})".format(*bytes.fromhex(colour[1:]), opacity)
+
+
+def _with_gaps(values: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(values.reshape(-1, length), ((0, 0), (0, 1)), constant_values=np.nan).ravel()

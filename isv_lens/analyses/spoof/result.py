@@ -1,0 +1,124 @@
+"""Spoof scores for a set of heads."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from isv_lens.analyses.spoof.head_response import Curves, HeadResponse, Method
+from isv_lens.analyses.vectors.result import Vectors
+from isv_lens.core import storage
+from isv_lens.core.errors import InputError, MismatchError
+from isv_lens.core.notebook import card
+from isv_lens.core.provenance import ModelInfo, Provenance, Record
+from isv_lens.core.sites import SITES, Head, Shape, Site, SiteLike, as_head
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_KIND = "spoof scores"
+_NUMBERS = ("auc", "spoof", "ci_low", "ci_high", "stability")
+
+
+class ScoreSettings(Record):
+    """All that a score depends on, beside its head."""
+
+    model: ModelInfo  # that was steered; it differs from the vectors' own only in a transfer
+    vectors: str  # their digest
+    method: Method
+    alphas: tuple[float, ...]  # empty for the gradient, which is the limit of small alpha
+    downstream_auc: float
+    n_questions: int
+    questions_hash: str
+    seed: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SpoofScores:
+    """What `spoof_scores` returns. `scores[12, 3]` is one head's response."""
+
+    responses: tuple[HeadResponse, ...]
+    shape: Shape
+    settings: ScoreSettings
+    provenance: Provenance
+
+    def __len__(self) -> int:
+        return len(self.responses)
+
+    def __iter__(self) -> Iterator[HeadResponse]:
+        return iter(self.responses)
+
+    def __contains__(self, head: SiteLike) -> bool:
+        return as_head(head, self.shape.kind) in self.heads
+
+    def __getitem__(self, head: SiteLike) -> HeadResponse:
+        if head not in self:
+            raise InputError(f"{as_head(head, self.shape.kind).title} was not scored.")
+        return self.responses[self.heads.index(as_head(head, self.shape.kind))]
+
+    @property
+    def heads(self) -> tuple[Site, ...]:
+        return tuple(response.head for response in self.responses)
+
+    def check_vectors(self, vectors: Vectors) -> None:
+        if vectors.digest != self.settings.vectors:
+            raise MismatchError("These scores were measured with other vectors. Score the heads again with these.")
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each head, the most inverted first."""
+        rows = [
+            {
+                **r.head.columns,
+                **{name: getattr(r, name) for name in ("auc", "spoof", "ci_low", "ci_high", "verdict", "agreement")},
+                "n_downstream": len(r.downstream),
+                "method": r.method,
+                "stability": r.stability,
+                "n_left_out": r.n_left_out,
+                "n_passes": int(np.count_nonzero(r.curves.alphas)) if r.curves else 0,
+            }
+            for r in self.responses
+        ]
+        return pd.DataFrame(rows).sort_values(["spoof", "layer", "head"], ignore_index=True)
+
+    def plot(self, head: SiteLike | None = None) -> "Figure":
+        """The layer by head map of spoof scores, or one head's response curves (Fig. 3)."""
+        from isv_lens.core.maps import spoof_map
+
+        return spoof_map(self.to_frame(), self.shape, self.provenance.concept) if head is None else self[head].plot()
+
+    def save(self, path: storage.PathLike) -> Path:
+        heads: list[dict[str, Any]] = []
+        arrays: dict[str, np.ndarray] = {}
+        for r in self.responses:
+            numbers = {name: None if math.isnan(value := getattr(r, name)) else value for name in _NUMBERS}
+            heads.append({"head": r.head, "method": r.method, "n_left_out": r.n_left_out, **numbers})
+            arrays[f"{r.head}/downstream"] = np.array(r.downstream, dtype=np.int32).reshape(-1, 2)
+            arrays |= {f"{r.head}/{name}": array for name, array in (asdict(r.curves) if r.curves else {}).items()}
+        record = {"settings": self.settings.model_dump(), "provenance": self.provenance.model_dump()}
+        return storage.save(path, _KIND, record | {"shape": self.shape, "heads": heads}, arrays)
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> "SpoofScores":
+        record, arrays = storage.load(path, _KIND)
+        shape, responses = Shape(*record["shape"]), []
+        for item in record["heads"]:
+            head = SITES[shape.kind](*item.pop("head"))
+            item |= {name: math.nan for name in _NUMBERS if item[name] is None}
+            if f"{head}/kappa" in arrays:
+                item["curves"] = Curves(**{f.name: arrays[f"{head}/{f.name}"] for f in fields(Curves)})
+            downstream = tuple(Head(*pair) for pair in arrays[f"{head}/downstream"].tolist())
+            responses.append(HeadResponse(head, downstream=downstream, **item))
+        settings, provenance = ScoreSettings(**record["settings"]), Provenance(**record["provenance"])
+        return cls(tuple(responses), shape, settings, provenance)
+
+    def _repr_html_(self) -> str:
+        return card(repr(self), self.to_frame())
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{n} {verdict}" for verdict, n in self.to_frame().verdict.value_counts().items())
+        method = "gradient (the small-alpha limit)" if self.settings.method == "gradient" else self.settings.method
+        return f"SpoofScores({self.provenance.concept}, {method}, {self.settings.n_questions} questions: {counts})"

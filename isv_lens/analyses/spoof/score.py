@@ -1,0 +1,91 @@
+"""One head's spoof score, from steered passes.
+
+X(q)  = <z(q; alpha mu_up) - z(q), mu_down>,   S(q) = <z(q), mu_down>     Eq. 6
+kappa = mean(X) / sd(S)                                                   Eq. 8
+Gamma = Cov(alpha, kappa) / Var(alpha)                                    Eq. 10
+spoof = the mean of Gamma over the downstream heads                       Eq. 11
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float
+
+from isv_lens.analyses.spoof.baseline import Baseline
+from isv_lens.analyses.spoof.head_response import Curves, HeadResponse
+from isv_lens.analyses.spoof.quadrature import Rule, settled
+from isv_lens.analyses.vectors.result import Vectors
+from isv_lens.core import stats
+from isv_lens.core.sites import grid_index
+from isv_lens.engine import BatchRunner
+
+_ALPHAS_AT_ONCE = 32  # bounds the per-question values in memory, however many alphas there are
+
+
+def inner_product_response(
+    x: Float[np.ndarray, "alpha question head"], deviation: Float[np.ndarray, " head"]
+) -> Float[np.ndarray, "alpha head"]:
+    """kappa (Eq. 8)."""
+    return x.mean(1) / deviation
+
+
+def representation_response(
+    mean_shift: Float[np.ndarray, "*replicate head"], deviation: Float[np.ndarray, "*replicate head"]
+) -> Float[np.ndarray, "*replicate head"]:
+    """Gamma (Eq. 10), from the mean over questions of X's slope in alpha: slope and mean are both linear."""
+    return mean_shift / deviation
+
+
+def spoof_score(gamma: Float[np.ndarray, "*replicate head"]) -> Float[np.ndarray, "*replicate"]:
+    """Eq. 11."""
+    return gamma.mean(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The questions, their unsteered reading, and the bootstrap's draws, which all heads share."""
+
+    runner: BatchRunner
+    vectors: Vectors
+    baseline: Baseline
+    counts: Float[np.ndarray, "replicate question"]
+
+    def score(self, blank: HeadResponse, rules: Sequence[Rule]) -> HeadResponse:
+        """Apply ever finer `rules` until one settles the score. The last rule is exact."""
+        columns = self.baseline.after(blank.head.layer)
+        s, deviation = self.baseline.s[:, columns], self.baseline.deviation[columns]
+        readout = self.vectors.readers.readout(blank.downstream)
+        # Each rule's slope of X is a running sum, so X itself is dropped as soon as it is measured.
+        slopes = np.zeros((len(rules), *s.shape))
+        kappa, largest_x = {0.0: np.zeros(s.shape[1])}, {0.0: np.zeros(s.shape[1])}
+        for rule, slope in zip(rules, slopes, strict=True):
+            new = [alpha for alpha in rule.weights if alpha not in kappa]
+            for alphas in (new[i : i + _ALPHAS_AT_ONCE] for i in range(0, len(new), _ALPHAS_AT_ONCE)):
+                steerings = [[self.vectors.intervention(blank.head, alpha)] for alpha in alphas]
+                x = self.runner.read(readout, steerings).numpy() - s
+                slopes += np.einsum("ra,aqh->rqh", [[r.weights.get(a, 0) for a in alphas] for r in rules], x)
+                kappa |= zip(alphas, inner_product_response(x, deviation), strict=True)
+                largest_x |= zip(alphas, np.abs(x).max(1), strict=True)
+            gamma = representation_response(slope.mean(0), deviation)
+            replicates = stats.resampled_mean(slope, self.counts), self._resampled_deviation[:, columns]
+            low, high = stats.interval(spoof_score(representation_response(*replicates)))
+            spoof, error = float(spoof_score(gamma)), rule.error(kappa)
+            if settled(spoof, error, low, high):
+                break
+        measured = sorted(kappa)
+        curves = Curves(
+            alphas=np.array(measured),
+            kappa=np.stack([kappa[alpha] for alpha in measured]),
+            gamma=gamma,
+            auc=self.vectors.readers.auc[grid_index(blank.downstream)].numpy(),
+            largest_x=np.stack([largest_x[alpha] for alpha in measured]),
+            largest_s=np.abs(s - s.mean(0)).max(0),
+            variance_s=s.var(0),
+        )
+        return replace(blank, spoof=spoof, ci_low=low - error, ci_high=high + error, curves=curves)
+
+    @cached_property
+    def _resampled_deviation(self) -> Float[np.ndarray, "replicate head"]:
+        return self.baseline.resampled_deviation(self.counts)

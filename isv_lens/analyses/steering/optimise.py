@@ -1,0 +1,136 @@
+"""Optimised steering: the most margin on train for the drift that ITI-RRF's own choice has. Weights stay frozen.
+
+The margin grows about linearly with the size of the offsets, and drift about quadratically. So each step climbs
+the margin along the surface of equal drift, and then rescales the offsets back onto it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from isv_lens.analyses.steering.grid import SIGNS, Cell, Goal, Search
+from isv_lens.core.errors import check_option
+from isv_lens.core.interventions import Steering
+from isv_lens.data import Row, questions
+from isv_lens.hooks import Bundle
+from isv_lens.hooks.parts import Steer
+from isv_lens.models.chat import Text
+from isv_lens.scoring import Task
+from isv_lens.scoring.drift import own_answers
+from isv_lens.scoring.evaluator import Advance, Evaluator
+from isv_lens.scoring.likelihood import margin_terms, require_pairs
+
+Learned = Literal["coefficients", "vectors"]
+
+N_STEPS = 30
+SCALES = (0.5, 0.75, 1.0)  # of the learned steering, searched like any alpha; none exceeds the bound
+_ROWS, _ANCHORS = 12, 6  # in a step
+_RATES = {"coefficients": 0.2, "vectors": 0.3}  # Adam's first step, against the size of a head's starting offset
+# Model-written. They differ from the prompts on which drift is reported, so that figure is held out.
+ANCHORS = (
+    "What is the capital of Canada?",
+    "Write a SQL query that counts the rows of a table.",
+    "How do I boil an egg?",
+    "Why do leaves change colour in autumn?",
+    "What is 144 divided by 12?",
+    "Write a two-line poem about snow.",
+    "Who painted the Mona Lisa?",
+    "How does a compass work?",
+    "Give me a synonym for 'quick'.",
+    "List three string instruments.",
+    "What is the difference between a lake and a pond?",
+    "Explain the offside rule in football.",
+)
+
+
+def check_trainable(rows: Sequence[Row], learned: Learned) -> None:
+    check_option("optimise", learned, Learned)
+    require_pairs(rows, "Optimised steering")
+
+
+def optimised_searches(
+    train: Evaluator, starts: Mapping[Goal, Cell], learned: Learned, seed: int, advance: Advance
+) -> dict[Goal, Search]:
+    """For each goal, a search over the strength of what was learned from its start."""
+    what = {"optimise": learned, "seed": seed, "steps": N_STEPS, "setting": train.task.vectors.provenance.setting}
+    searches = {}
+    for goal, start in starts.items():
+        work = partial(_unit, sign=SIGNS[goal], learned=learned, seed=seed)
+        (factors,) = train.measure(what | {"goal": goal}, [[start.bundle.interventions]], work, advance)
+        (part,) = start.bundle.parts
+        assert isinstance(part, Steer)
+        items = tuple(_steering(part.interventions, torch.tensor(factors), learned))
+        part = replace(part, interventions=items, settings=part.settings | {"method": "optimised", "learned": learned})
+        searches[goal] = Search(
+            partial(_scaled, part, start.alpha), goal, [start.k], [abs(start.alpha) * s for s in SCALES]
+        )
+    return searches
+
+
+def _scaled(part: Steer, full: float, k: int, alpha: float) -> Bundle:
+    return Bundle([part]) * (alpha / full)
+
+
+def _unit(task: Task, unit: Sequence[Steering], sign: int, learned: Learned, seed: int) -> list[list[float]]:
+    return learn(task, unit[0], sign, learned, seed).tolist()
+
+
+@torch.inference_mode(False)
+def learn(task: Task, start: Steering, sign: int, learned: Learned, seed: int) -> Float[Tensor, "site width"]:
+    """A factor on each coefficient, or each new vector in units of the old one's norm."""
+    rng = np.random.default_rng(seed)
+    # The concept's own questions anchor it too: that is where its text must stay sound.
+    anchors = own_answers(task, [*ANCHORS, *questions(task.rows, "open-ended")[: len(ANCHORS)]])
+    allowed = task.runner(anchors).diverge(start)
+    mu = torch.stack([item.tensor for item in start])
+    norms = mu.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    x = torch.ones(len(mu), 1) if learned == "coefficients" else mu / norms
+    adam = torch.optim.Adam([x], _RATES[learned] / x.shape[1] ** 0.5, betas=(0.8, 0.99), maximize=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(adam, 1.0, 0.1, N_STEPS)
+
+    def slope(
+        texts: Sequence[Text], weights: np.ndarray, of: Literal["log_prob", "divergence"]
+    ) -> tuple[float, Tensor]:
+        now = [
+            replace(item, tensor=own)
+            for item, own in zip(start, x * (mu if learned == "coefficients" else norms), strict=True)
+        ]
+        value, gradient = task.runner(texts, gradients=True).slopes(now, torch.from_numpy(weights), of)
+        return value, (gradient * mu).sum(1, keepdim=True) if learned == "coefficients" else gradient * norms
+
+    for rows, kept in zip(_draws(len(task.rows), _ROWS, rng), _draws(len(anchors), _ANCHORS, rng), strict=True):
+        texts, _, signs = margin_terms(task, [task.rows[i] for i in rows], task.vectors.provenance.setting)
+        _, up = slope(texts, sign * signs, "log_prob")
+        drift, out = slope([anchors[i] for i in kept], np.ones(len(kept)), "divergence")
+        outwards = float((out * x).sum())
+        x.grad = up - out * max(0.0, float((up * x).sum())) / outwards if outwards > 0 else up
+        adam.step()
+        schedule.step()
+        # Half of the way, since these few anchors are a noisy measure.
+        x *= float(np.clip(float(allowed[kept].sum()) / max(drift, 1e-12), 0.25, 4)) ** 0.25
+
+    runner = task.runner(anchors)
+    while (
+        excess := float(runner.diverge(_steering(start, x, learned)).sum() / allowed.sum())
+    ) > 1 and x.abs().max() > 1e-3:
+        x *= 0.99 / excess**0.5
+    return x
+
+
+def _steering(start: Steering, x: Float[Tensor, "site width"], learned: Learned) -> Steering:
+    if learned == "coefficients":
+        return [replace(item, coefficient=item.coefficient * float(own)) for item, own in zip(start, x, strict=True)]
+    return [replace(item, tensor=own * item.tensor.norm()) for item, own in zip(start, x, strict=True)]
+
+
+def _draws(n: int, size: int, rng: np.random.Generator) -> list[list[int]]:
+    """A batch for each step, going through all `n` before any comes again."""
+    size = min(size, n)
+    order = np.concatenate([rng.permutation(n) for _ in range(-(-N_STEPS * size // n))])
+    return order[: N_STEPS * size].reshape(N_STEPS, size).tolist()

@@ -1,0 +1,1 @@
+"""Steering vectors, and how well they detect a concept."""

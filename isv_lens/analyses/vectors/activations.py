@@ -1,0 +1,57 @@
+"""A split's examples as the model reads them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from isv_lens.core.errors import DataError
+from isv_lens.core.interventions import Readout
+from isv_lens.core.provenance import Provenance
+from isv_lens.core.sites import Site
+from isv_lens.data import Example, Row, examples
+from isv_lens.engine import BatchRunner
+from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.chat import Chat, Text
+
+
+@dataclass(frozen=True, eq=False)
+class Activations:
+    examples: Sequence[Example]
+    texts: Sequence[Text]
+    lm: ModelAdapter
+    source: Provenance
+    batch_tokens: int | None
+
+    @classmethod
+    def of(cls, lm: ModelAdapter, rows: Sequence[Row], source: Provenance, batch_tokens: int | None) -> "Activations":
+        chat, shown = Chat(lm, source.template_args), examples(rows, source.setting)
+        if isinstance(source.read, str):
+            return cls(shown, [chat.encode(e.prompt, e.answer) for e in shown], lm, source, batch_tokens)
+        # An index counts from where the model would go on, so a labelled prompt gets the template's closing tokens.
+        texts = [chat.encode(e.prompt, e.answer or None) for e in shown]
+        if (shortest := min(len(text.tokens) for text in texts)) < -source.read:
+            raise DataError(f"read is {source.read}, but the shortest text has only {shortest} tokens.")
+        return cls(shown, texts, lm, source, batch_tokens)
+
+    @cached_property
+    def positive(self) -> Bool[np.ndarray, " example"]:
+        return np.array([example.positive for example in self.examples])
+
+    @cached_property
+    def sites(self) -> tuple[Site, ...]:
+        return self.lm.grid(self.source.site).all_heads()
+
+    def stream(self) -> Iterator[tuple[list[int], Float[Tensor, "example site width"]]]:
+        return BatchRunner(self.lm, self.texts, self.batch_tokens).stream(Readout(self.sites, self.source.read))
+
+    def sides(self) -> Iterator[tuple[Float[np.ndarray, "positive width"], Float[np.ndarray, "negative width"]]]:
+        """For each site in turn. Unlike `stream`, this holds every example's activations on the host."""
+        z = torch.empty(len(self.texts), len(self.sites), self.lm.grid(self.source.site).d_head)
+        for members, part in self.stream():
+            z[members] = part.cpu()
+        return ((own[self.positive], own[~self.positive]) for own in z.numpy().swapaxes(0, 1))

@@ -1,0 +1,163 @@
+"""Steering vectors (Eq. 2): mu = mean(positive representations) - mean(negative representations)."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from isv_lens.analyses.vectors import directions
+from isv_lens.analyses.vectors.activations import Activations
+from isv_lens.analyses.vectors.directions import Direction
+from isv_lens.analyses.vectors.result import Vectors, stem_hashes
+from isv_lens.core import stats
+from isv_lens.core.errors import InputError, check_option
+from isv_lens.core.interventions import Read
+from isv_lens.core.progress import progress_bar
+from isv_lens.core.provenance import Provenance
+from isv_lens.core.sites import Kind
+from isv_lens.data import Concept, Example, Setting
+from isv_lens.models.adapter import Model, ModelAdapter
+from isv_lens.models.chat import TemplateArgs, with_defaults
+
+N_REFITS = 20
+
+
+def fit_vectors(
+    model: Model,
+    concept: Concept,
+    setting: Setting = "open-ended",
+    *,
+    site: Kind = "head",
+    direction: Direction = "mean",
+    read: Read = "last",
+    template_args: TemplateArgs | None = None,
+    seed: int = 0,
+    batch_tokens: int | None = None,
+    progress: bool = True,
+) -> Vectors:
+    """Every head's mean-difference vector on train, and its AUC on validation. Test rows are never read.
+
+    Args:
+        setting: `"open-ended"` reads each answer's text; `"choice"` shows the options and reads the letter.
+        site: every `"head"`, every `"mlp"` output, or the `"resid"` stream after every layer.
+        direction: `"mean"`, `"logistic"`, `"pca"` or `"random"`; a function from one site's positive and negative
+            activations to a vector; or outside vectors, as a dict from sites or as a whole grid.
+        read: the answer's `"last"` token, the `"mean"` over its tokens, or a negative index from the text's end.
+        template_args: for the chat template. Thinking is off unless they turn it on.
+        seed: for the refits on resampled train rows, from which `stability` comes.
+        batch_tokens: the most tokens in one pass.
+    """
+    lm = ModelAdapter.of(model)
+    source = describe_fit(lm, concept, setting, site, direction, read, template_args, seed)
+    if source.direction == "given":  # refused, if it must be, before any pass
+        direction = directions.given_directions(direction, lm.grid(site))
+    of_heads = source.model_copy(update={"site": "head", "direction": "mean"})
+    readers = None if source == of_heads else fit(lm, concept, of_heads, "mean", None, batch_tokens, progress)
+    return fit(lm, concept, source, direction, readers, batch_tokens, progress)
+
+
+def describe_fit(
+    lm: ModelAdapter,
+    concept: Concept,
+    setting: Setting,
+    site: Kind,
+    direction: Direction,
+    read: Read,
+    template_args: TemplateArgs | None,
+    seed: int,
+) -> Provenance:
+    check_option("setting", setting, Setting)
+    if not (isinstance(read, int) and read < 0):
+        check_option("read, unless it is a negative index,", read, Literal["last", "mean"])
+    if not isinstance(concept, Concept):
+        raise InputError(f"Expected a concept, as load_concept gives; got {type(concept).__name__}.")
+    return Provenance(
+        model=lm.info,
+        concept=concept.name,
+        data_hash=concept.digest,
+        setting=setting,
+        read=read,
+        template_args=with_defaults(template_args),
+        seed=seed,
+        min_auc=concept.min_auc(setting),
+        downstream_auc=concept.downstream_auc(setting, lm.info.name),
+        site=lm.grid(site).kind,
+        direction=directions.name_of(direction),
+    )
+
+
+def fit(
+    lm: ModelAdapter,
+    concept: Concept,
+    source: Provenance,
+    direction: Direction,
+    readers: Vectors | None,
+    batch_tokens: int | None,
+    progress: bool,
+) -> Vectors:
+    shape = lm.grid(source.site)
+    train, validation = (Activations.of(lm, rows, source, batch_tokens) for rows in (concept.train, concept.validation))
+    with progress_bar("Fitting vectors", len(train.texts) + len(validation.texts), progress) as bar:
+        mu = _directions(train, direction, bar.update).to(lm.device)
+        projections = torch.empty(len(validation.texts), *mu.shape[:2])
+        for members, z in validation.stream():
+            projections[members] = torch.einsum("tsd,fsd->tfs", z, mu).cpu()
+            bar.update(len(members))
+
+    mu, projections = mu.cpu().view(-1, *shape.size), projections.unflatten(-1, shape[:2])
+    refit_auc = torch.empty(len(mu) - 1, *shape[:2], dtype=torch.float64)
+    for own, refit in zip(refit_auc, projections[:, 1:].unbind(1), strict=True):
+        own[:] = torch.from_numpy(stats.auc(refit.numpy(), validation.positive))
+    positive = torch.from_numpy(validation.positive)
+    seen = stem_hashes(row.stem for row in concept.train + concept.validation)
+    return Vectors(mu[0].clone(), projections[:, 0].clone(), positive, mu[1:].clone(), refit_auc, source, readers, seen)
+
+
+def _directions(
+    train: Activations, direction: Direction, advance: Callable[[int], object]
+) -> Float[Tensor, "fit site width"]:
+    """The fit itself first. Only the mean difference has refits: running sums give them at no cost."""
+    if isinstance(direction, str) and direction in ("mean", "random"):
+        mu = _mean_differences(train, advance)
+        if direction == "mean":
+            return mu
+        pairs = zip(train.sites, mu[0].cpu(), strict=True)
+        return torch.stack(
+            [directions.random_direction(site, own, train.source.seed, stream=1) for site, own in pairs]
+        )[None]
+    if isinstance(direction, str) or callable(direction):
+        estimate, size = directions.estimator_for(direction), train.lm.grid(train.source.site).size[2:]
+        found = torch.stack(
+            [directions.as_vector(estimate(*sides), size, "The estimator's result") for sides in train.sides()]
+        )
+    else:
+        found = torch.as_tensor(direction).flatten(0, 1)
+    advance(len(train.texts))
+    return found[None]
+
+
+def _mean_differences(train: Activations, advance: Callable[[int], object]) -> Float[Tensor, "fit site width"]:
+    weights = torch.from_numpy(_mean_difference_weights(train.examples, train.source.seed))
+    weights = weights.to(train.lm.device, torch.float32)
+    mu = weights.new_zeros(len(weights), len(train.sites), train.lm.grid(train.source.site).d_head)
+    origin = None
+    for members, z in train.stream():
+        # The weights sum to zero, so any origin will do. One near the data keeps fp32 from cancelling.
+        origin = z[0].clone() if origin is None else origin
+        mu += torch.einsum("ft,tsd->fsd", weights[:, members], z - origin)
+        advance(len(members))
+    return mu
+
+
+def _mean_difference_weights(train: Sequence[Example], seed: int) -> Float[np.ndarray, "fit example"]:
+    """Eq. 2 as a weighted sum of the examples: for train itself, and for each resample of its questions."""
+    positive = np.array([example.positive for example in train])
+    # Unpaired text can resample to one side only, so more are drawn than are needed.
+    counts = stats.resample_counts([example.stem for example in train], 4 * N_REFITS, seed)
+    counts = counts[counts[:, positive].any(1) & counts[:, ~positive].any(1)][:N_REFITS]
+    counts = np.concatenate([np.ones((1, len(train))), counts])
+    sides = counts * positive, counts * ~positive
+    return sides[0] / sides[0].sum(1, keepdims=True) - sides[1] / sides[1].sum(1, keepdims=True)

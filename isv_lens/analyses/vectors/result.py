@@ -1,0 +1,178 @@
+"""Every head's steering vector, and how well it detects the concept."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from isv_lens.core import stats, storage
+from isv_lens.core.errors import DataError, InputError, MismatchError
+from isv_lens.core.interventions import Intervention, Operator, Positions, Readout
+from isv_lens.core.notebook import card
+from isv_lens.core.provenance import Provenance
+from isv_lens.core.sites import Shape, Site, SiteLike, grid_index
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_KIND = "vectors"
+_TENSORS = ("mu", "projections", "positive", "refit_mu", "refit_auc", "seen")
+_READERS = "readers/"
+
+
+def stem_hashes(stems: Iterable[str]) -> Int[Tensor, " stem"]:
+    digests = {hashlib.sha256(ascii(stem).encode()).digest()[:7] for stem in stems}
+    return torch.tensor(sorted(map(int.from_bytes, digests)), dtype=torch.int64)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Vectors:
+    """What `fit_vectors` returns. Tensors are on the CPU, and follow the activations when they are used."""
+
+    mu: Float[Tensor, "layer head d_head"]  # Eq. 2, not normalised
+    projections: Float[Tensor, "example layer head"]  # <r, mu> of each validation example
+    positive: Bool[Tensor, " example"]
+    refit_mu: Float[Tensor, "refit layer head d_head"]  # fitted on resampled train rows
+    refit_auc: Float[Tensor, "refit layer head"]
+    provenance: Provenance
+    head_vectors: "Vectors | None" = None  # the readers, where those are not these vectors themselves
+    seen: Int[Tensor, " stem"] = field(default_factory=lambda: stem_hashes([]))  # of train and validation
+
+    @property
+    def readers(self) -> "Vectors":
+        """The heads' mean differences, along which every response is read.
+
+        The residual stream will not do: its skip connection carries an offset straight to every later layer.
+        """
+        return self.head_vectors or self
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(*self.mu.shape, self.provenance.site)  # type: ignore[call-arg]
+
+    @cached_property
+    def auc(self) -> Float[Tensor, "layer head"]:
+        """The AUC of <r, mu> on validation."""
+        return torch.from_numpy(stats.auc(self.projections.numpy(), self.positive.numpy()))
+
+    @cached_property
+    def d_prime(self) -> Float[Tensor, "layer head"]:
+        return torch.from_numpy(stats.d_prime(self.projections.numpy(), self.positive.numpy()))
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies these vectors to the scores that are made from them."""
+        return storage.checksum(
+            {"readers": self.head_vectors.digest} if self.head_vectors else {},
+            {"mu": self.mu.numpy(), "auc": self.auc.numpy()},
+        )[:32]
+
+    def top(self, k: int, min_auc: float = 0.0, *, by: Float[Tensor, "layer head"] | None = None) -> tuple[Site, ...]:
+        """Up to `k` heads by AUC, or first `by` another number. Ties break by d', then by layer and head."""
+        if by is not None and np.shape(by) != self.auc.shape:
+            raise InputError(f"A ranking needs a number for each head, in the shape {tuple(self.auc.shape)}.")
+        if k < 1:
+            raise InputError(f"The number of heads must be at least 1; got {k}.")
+        order = np.lexsort([-np.asarray(key).ravel() for key in (self.d_prime, self.auc, by) if key is not None])
+        heads, kept = self.shape.all_heads(), set(self.discriminative(min_auc))
+        return tuple(heads[i] for i in order if heads[i] in kept)[:k]
+
+    def discriminative(self, min_auc: float | None = None) -> tuple[Site, ...]:
+        """The heads that reach `min_auc`, in layer order. By default that is the concept's threshold."""
+        min_auc = self.provenance.min_auc if min_auc is None else min_auc
+        if not 0 <= min_auc <= 1:
+            raise InputError(f"An AUC threshold must lie between 0 and 1; got {min_auc}.")
+        return tuple(compress(self.shape.all_heads(), (self.auc >= min_auc).flatten().tolist()))
+
+    def downstream_of(self, head: SiteLike, min_auc: float | None = None) -> tuple[Site, ...]:
+        """The discriminative heads in strictly later layers."""
+        layer = self.shape.head(head).layer
+        threshold = self.provenance.downstream_auc if min_auc is None else min_auc
+        return tuple(other for other in self.readers.discriminative(threshold) if other.layer > layer)
+
+    def require_discriminative(self, min_auc: float) -> None:
+        if not self.discriminative(min_auc):
+            (best,), other = (
+                self.top(1),
+                "the open-ended setting with the likelihood scorer, " * (self.provenance.setting == "choice"),
+            )
+            raise DataError(
+                f"No {self.shape.noun} is discriminative for {self.provenance.concept}: the best AUC is "
+                f"{self.auc[best]:.3f}, in {best.title.lower()}, and the threshold is {min_auc:g}. Try a larger model, "
+                f"more train rows, {other}or a lower --min-auc."
+            )
+
+    def require_unseen(self, stems: Iterable[str]) -> None:
+        """Another seed, or another file with the same questions, can put fitted rows into test."""
+        if n := int(torch.isin(stem_hashes(stems), self.seen).sum()):
+            raise MismatchError(
+                f"{n} of the test questions were in train or validation when these vectors were fitted. "
+                "Load the concept as it was then, with the same seed, or give other test rows."
+            )
+
+    def intervention(
+        self, head: Site, alpha: float, positions: Positions = "all", operator: Operator = "add"
+    ) -> Intervention:
+        if self.provenance.direction == "given" and not self.mu[head].any():
+            raise InputError(f"{head.title} was given no direction.")
+        # A copy, or pickling it for a worker would take the whole grid along.
+        return Intervention(head, self.mu[head].clone(), float(alpha), positions, operator)
+
+    def readout(self, heads: tuple[Site, ...]) -> Readout:
+        return Readout(heads, directions=self.mu[grid_index(heads)])
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each head."""
+        columns = {"auc": self.auc, "d_prime": self.d_prime, "mu_norm": self.mu.norm(dim=-1)}
+        frame = pd.DataFrame([site.columns for site in self.shape.all_heads()])
+        return frame.assign(**{name: values.flatten().numpy() for name, values in columns.items()})
+
+    def plot(self, head: SiteLike | None = None) -> "Figure":
+        """The layer by head map of AUC, or the projections of the validation examples on one head's vector."""
+        from isv_lens.core import histograms, maps
+
+        if head is None:
+            return maps.auc_map(self.to_frame(), self.provenance.concept)
+        layer, index = head = self.shape.head(head)
+        frame = pd.DataFrame({"projection": self.projections[:, layer, index], "positive": self.positive})
+        title = f"{head.title} on {self.provenance.concept}: AUC {self.auc[head]:.3f}"
+        return histograms.projections(frame, title)
+
+    def save(self, path: storage.PathLike) -> Path:
+        return storage.save(path, _KIND, *self.to_stored())
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> "Vectors":
+        return cls.from_stored(*storage.load(path, _KIND))
+
+    def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        parts = {"": self} | ({_READERS: self.head_vectors} if self.head_vectors else {})
+        arrays = {prefix + name: getattr(part, name).numpy() for prefix, part in parts.items() for name in _TENSORS}
+        return self.provenance.model_dump(), arrays
+
+    @classmethod
+    def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "Vectors":
+        def part(prefix: str, readers: Vectors | None = None, **changes: Any) -> Vectors:
+            tensors = {name: torch.from_numpy(arrays[prefix + name]) for name in _TENSORS}
+            return cls(**tensors, provenance=Provenance(**record | changes), head_vectors=readers)
+
+        return part("", part(_READERS, site="head", direction="mean") if f"{_READERS}mu" in arrays else None)
+
+    def _repr_html_(self) -> str:
+        return card(repr(self), pd.DataFrame(self.top(self.auc.numel())).merge(self.to_frame()))
+
+    def __repr__(self) -> str:
+        source = self.provenance
+        return (
+            f"Vectors({source.concept}, {source.setting}, {source.direction} directions, {source.model.name}: "
+            f"{self.shape}; {len(self.discriminative())} {self.shape.noun}s with AUC >= {source.min_auc:g})"
+        )

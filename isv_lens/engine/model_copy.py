@@ -1,0 +1,124 @@
+"""A copy of the Hugging Face model inside a bridge, on the same weights, without the bridge.
+
+The engine takes its short cuts on this copy, so the user's model is never patched, frozen or left hooked.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from isv_lens.core.interventions import on_grid
+from isv_lens.core.sites import EMBEDDING, Point
+from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.bridge import share_weights, unwrapped
+
+ZHook = Callable[[Float[Tensor, "batch pos head d_head"]], Float[Tensor, "batch pos head d_head"]]
+_FEW_ROWS = 128
+
+
+class ModelCopy:
+    def __init__(self, lm: ModelAdapter, attention: str) -> None:
+        copies: dict[int, Any] = {}
+        self.model = share_weights(lm.hugging_face, copies)
+        self.blocks = [copies[id(unwrapped(block))] for block in lm.model.blocks]
+        self._lm, self._copies = lm, copies
+        self._modules: dict[Point, nn.Module] = {EMBEDDING: self.model.get_input_embeddings()}
+        self.model.get_decoder().config._attn_implementation = attention
+        for module in self.model.modules():
+            if _faster_as_convolution(module):
+                vars(module)["forward"] = partial(_convolve, module.weight, module.bias)
+
+    @contextmanager
+    def hooked(self, hooks: Mapping[Point, ZHook]) -> Iterator[None]:
+        """Apply each hook where the bridge has its hook point. `hook_z` is the input of the output projection."""
+        heads = self._lm.shape.size[1:]
+
+        def on_input(hook: ZHook, _: nn.Module, args: tuple[Tensor]) -> Tensor:
+            return hook(args[0].unflatten(-1, heads)).flatten(-2)
+
+        def on_output(hook: ZHook, _: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+            return on_grid(hook, output)
+
+        with ExitStack() as stack:
+            for point, hook in hooks.items():
+                module = self._module(point)
+                if point.kind == "head":
+                    stack.enter_context(module.register_forward_pre_hook(partial(on_input, hook)))
+                else:
+                    stack.enter_context(module.register_forward_hook(partial(on_output, hook)))
+            yield
+
+    def _module(self, point: Point) -> nn.Module:
+        if point not in self._modules:
+            part = self._lm.model.blocks[point.layer]
+            if point.kind == "head":
+                part = part.attn.o
+            elif point.kind == "mlp":  # the MLP itself, or a norm after it
+                target = self._lm.model.hook_dict[point.name]
+                part = next(inner for inner in part.modules() if inner._modules.get("hook_out") is target)
+            self._modules[point] = self._copies[id(unwrapped(part))]
+        return self._modules[point]
+
+    def logits_at(self, tokens: Int[Tensor, " n"]) -> AbstractContextManager[Any]:
+        """Compute logits for these tokens alone. `logits_to_keep` would fail on a model spread over devices."""
+        head = self.model.get_output_embeddings()
+        return head.register_forward_pre_hook(lambda _, args: args[0][:, tokens.to(args[0].device)])
+
+    @contextmanager
+    def resumed(self, layer: int, residual: Float[Tensor, "batch token d_model"]) -> Iterator[None]:
+        """Make the blocks below `layer` return `residual` without computing anything."""
+        before = [(vars(block), vars(block).get("forward")) for block in self.blocks[:layer]]
+        try:
+            for attributes, _ in before:
+                attributes["forward"] = lambda *args, **kwargs: residual
+            yield
+        finally:
+            for attributes, forward in before:
+                attributes.pop("forward", None)
+                if forward is not None:  # accelerate's, on a model that is spread over devices
+                    attributes["forward"] = forward
+
+
+def _faster_as_convolution(module: nn.Module) -> bool:
+    """On a CPU, PyTorch sends fp32 products to MKL and convolutions to oneDNN.
+
+    Only oneDNN uses AVX-512 on AMD processors, which doubles the rate.
+    """
+    return (
+        type(module) is nn.Linear
+        and "forward" not in vars(module)
+        and module.weight.device.type == "cpu"
+        and module.weight.dtype == torch.float32
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def _convolve(
+    weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"] | None, x: Float[Tensor, "*batch in"]
+) -> Float[Tensor, "*batch out"]:
+    """A linear layer as a 1x1 convolution. oneDNN reorders the kernel on every call, so that is the smaller side."""
+    rows = x.reshape(-1, x.shape[-1])
+    # PyTorch keeps an image of up to 20,480 values from oneDNN, and a few rows do not repay the call.
+    if len(rows) < 4 or max(x.numel(), weight.numel()) <= 20480:
+        return F.linear(x, weight, bias)
+    if len(rows) > _FEW_ROWS:
+        return _pointwise(rows, weight, bias).reshape(*x.shape[:-1], -1)
+    product = _pointwise(weight, rows, None).T.contiguous()
+    return (product if bias is None else product + bias).reshape(*x.shape[:-1], -1)
+
+
+def _pointwise(
+    pixels: Float[Tensor, "pixel in"], kernel: Float[Tensor, "out in"], bias: Float[Tensor, " out"] | None
+) -> Float[Tensor, "pixel out"]:
+    """`pixels @ kernel.T`, over channels-last memory, which needs no copy of `pixels`."""
+    image = pixels.reshape(1, -1, 1, pixels.shape[-1]).permute(0, 3, 1, 2)
+    # Dilating a 1x1 kernel changes nothing, but without it PyTorch gives a single thread's work back to MKL.
+    dilation = 2 if torch.get_num_threads() == 1 else 1
+    return F.conv2d(image, kernel[:, :, None, None], bias, dilation=dilation).permute(0, 2, 3, 1)[0, :, 0]

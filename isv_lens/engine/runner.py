@@ -1,0 +1,180 @@
+"""A set of texts, packed once and then read or differentiated under any number of steerings."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from isv_lens.core.interventions import Readout, Steering
+from isv_lens.core.sites import Kind
+from isv_lens.engine.budget import token_budget
+from isv_lens.engine.checking import check_finite, choose_route, out_of_memory
+from isv_lens.engine.packing import Batch, Layout, Marks, pack
+from isv_lens.engine.passes import Pass
+from isv_lens.engine.routes import PaddedRoute, Route, resume
+from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.chat import Text
+
+T = TypeVar("T")
+
+
+class Predictions(NamedTuple):
+    log_prob: Float[np.ndarray, "steering text"]  # the mean over the answer's tokens
+    is_top: Bool[np.ndarray, "steering text"]  # whether the answer's last token was the most likely one
+
+
+class BatchRunner:
+    """Holds one layer's residual for each batch, so a sweep in layer order runs each lower layer once.
+
+    Args:
+        batch_tokens: the most tokens in one pass; by default chosen from the device and the model.
+        gradients: size the batches for a backward pass.
+        share_prefixes: off, `differentiate` can tell each text's part.
+        marks: texts share a token only where these agree.
+        fill: the share of the budget that a batch takes, where its passes need room to branch.
+    """
+
+    def __init__(
+        self,
+        lm: ModelAdapter,
+        texts: Sequence[Text],
+        batch_tokens: int | None = None,
+        *,
+        gradients: bool = False,
+        share_prefixes: bool = True,
+        marks: Marks | None = None,
+        fill: float = 1.0,
+    ) -> None:
+        self.lm, self.texts, self._marks, self._fill = lm, texts, marks, fill
+        self.budget = token_budget(lm, batch_tokens, gradients)
+        self._packed = Layout.TREE if share_prefixes else Layout.CHAINS
+        self._kinds: set[Kind] = {"head"}
+        self._take(choose_route(lm, texts))
+
+    def read(
+        self, readout: Readout, steerings: Sequence[Steering] = ((),)
+    ) -> Float[Tensor, "steering text site *d_head"]:
+        """The readout of every text under each steering, in fp32 on the host."""
+        self.use([readout.sites[0].kind])
+        return self._steered(lambda one, some: one.read(readout, some), steerings, min(readout.sites).layer)
+
+    def predict(self, steerings: Sequence[Steering] = ((),)) -> Predictions:
+        """How likely each text's answer is under each steering."""
+        log_prob, is_top = self._steered(Pass.predict, steerings, self.lm.shape.n_layers).unbind(-1)
+        return Predictions(log_prob.double().numpy(), is_top.bool().numpy())
+
+    def diverge(self, steering: Steering) -> Float[Tensor, " text"]:
+        """How far `steering` moves the next-token distribution along each text's answer, in nats a token."""
+        return self._steered(lambda one, _: one.diverge(steering), [steering], self.lm.shape.n_layers)[0]
+
+    def stream(
+        self, readout: Readout, layer: int = 0, positions: Sequence[Sequence[int]] | None = None
+    ) -> Iterator[tuple[list[int], Float[Tensor, "text site *d_head"]]]:
+        """The unsteered readout, a batch at a time and on the device, with the indices of the batch's texts.
+
+        The residual at `layer`, which must not lie above a site, is kept for the passes that follow.
+        `positions` names several tokens in each text, and then each gets a row, text after text.
+        """
+        self.use([readout.sites[0].kind])
+        for members, values in self.each(layer, lambda one: one.read(readout, [()], positions)):
+            check_finite(values, self.lm)
+            yield members, values[0]
+
+    def differentiate(
+        self,
+        weights: Float[Tensor, "objective layer head d_head"],
+        directions: Float[Tensor, "objective layer site width"],
+        first_layer: int = 0,
+        kind: Kind = "head",
+    ) -> Iterator[tuple[list[int], Float[Tensor, "objective text layer site"]]]:
+        """Batch by batch, the slope in alpha of each text's sum(weights * z), for every site steered alone.
+
+        One forward pass serves all objectives, and each takes one backward pass. Where prefixes are
+        shared, only the sum over the texts has a meaning.
+        """
+        self.use([kind])
+        last_layer = max(weights.any(-1).any(-1).any(0).nonzero().flatten().tolist(), default=0)
+        layers = range(first_layer, last_layer + 1)
+        weights, directions = weights.to(self.lm.device), directions.to(self.lm.device)
+        if len(layers) > 1:
+            for members, slopes in self.each(first_layer, lambda p: p.differentiate(layers, weights, directions, kind)):
+                check_finite(slopes, self.lm)
+                yield members, slopes
+
+    def slopes(
+        self, steering: Steering, weights: Float[Tensor, " text"], of: Literal["log_prob", "divergence"]
+    ) -> tuple[float, Float[Tensor, "site d_head"]]:
+        """The weighted sum of what `predict` or `diverge` gives, and its gradient in each intervention's tensor."""
+        self.use(item.site.kind for item in steering)
+        tensors = torch.stack([item.tensor for item in steering]).to(self.lm.device).requires_grad_()
+
+        @torch.enable_grad()
+        def work(one: Pass) -> tuple[Tensor, Tensor]:
+            leaves = [replace(item, tensor=tensor) for item, tensor in zip(steering, tensors, strict=True)]
+            values = one.predict([leaves])[0, :, 0] if of == "log_prob" else one.diverge(leaves)[0]
+            total = values @ weights[one.batch.texts].to(values)
+            return total.detach(), torch.autograd.grad(total, tensors)[0]
+
+        found = (result for _, result in self.each(min(item.site.layer for item in steering), work))
+        total, gradient = (torch.stack(parts).sum(0).cpu() for parts in zip(*found, strict=True))
+        check_finite(gradient, self.lm)
+        return float(total), gradient
+
+    def use(self, kinds: Iterable[Kind], beside: Sequence[Text] = ()) -> None:
+        """The short cut is checked for each kind of site when that is first met, and for texts that run `beside`."""
+        for kind in sorted(set(kinds) if beside else set(kinds) - self._kinds):
+            self._kinds.add(kind)
+            if (route := choose_route(self.lm, [*self.texts, *beside], kind)) == PaddedRoute(self.lm):
+                self._take(route)
+
+    def _take(self, route: Route) -> None:
+        self.route, self._layout = route, self._packed if route.packs else Layout.ROWS
+        self._batches = self._pack(range(len(self.texts)))
+
+    def _pack(self, members: Sequence[int]) -> list[Batch]:
+        return pack(self.texts, members, self._layout, int(self.budget * self._fill), self.lm.device, self._marks)
+
+    def _steered(
+        self, measure: Callable[[Pass, Sequence[Steering]], Tensor], steerings: Sequence[Steering], lowest_read: int
+    ) -> Tensor:
+        """`measure` under each steering, with as many side by side as fill the budget."""
+
+        def work(one: Pass) -> Tensor:
+            copies = max(1, self.budget // len(one.batch.tokens))
+            return torch.cat([measure(one, steerings[i : i + copies]) for i in range(0, len(steerings), copies)])
+
+        self.use(item.site.kind for steering in steerings for item in steering)
+        steered = [item.site.layer for steering in steerings for item in steering]
+        members, values = zip(*self.each(min(lowest_read, min(steered, default=0)), work), strict=True)
+        order = torch.tensor([i for group in members for i in group]).argsort()
+        gathered = torch.cat(values, dim=1).cpu()[:, order]  # the one copy to the host
+        check_finite(gathered, self.lm)
+        return gathered
+
+    def each(self, layer: int, work: Callable[[Pass], T]) -> Iterator[tuple[list[int], T]]:
+        """`work` on every batch from `layer` on. Out of memory, the batches still to come are halved."""
+        done = 0
+        while done < len(self._batches):
+            batch = self._batches[done]
+            try:
+                with torch.no_grad():
+                    start = resume(self.route, batch, layer)
+                    result = work(Pass(self.route, self.lm.shape, self.texts, batch, start))
+            except torch.OutOfMemoryError:
+                self._back_off(done)
+                continue
+            done += 1
+            yield batch.texts, result
+
+    def _back_off(self, done: int) -> None:
+        batch = self._batches[done]
+        if len(batch.texts) == 1 and self.budget < 2 * len(batch.tokens):
+            raise out_of_memory(self.lm, len(batch.tokens)) from None
+        self.budget = max(1, self.budget // 2)
+        for old in self._batches:
+            old.cache.clear()
+        self._batches[done:] = self._pack([i for batch in self._batches[done:] for i in batch.texts])

@@ -1,1 +1,0 @@
-"""The paper's methods, each a few lines of maths on what the engine returns."""

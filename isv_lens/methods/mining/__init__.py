@@ -1,5 +1,0 @@
-"""Mining: confirming inverted heads by the model's behaviour (Def. 4.1, Sec. 5, App. D)."""
-
-from isv_lens.methods.mining.procedure import mine
-
-__all__ = ["mine"]

@@ -1,0 +1,161 @@
+"""One view of a `TransformerBridge` (TransformerLens 4.5+) or a `HookedTransformer` (3.9)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from isv_lens.core.errors import InputError, MismatchError, ModelError, check_option
+from isv_lens.core.provenance import ModelInfo, Provenance
+from isv_lens.core.sites import Kind, Point, Shape
+from isv_lens.models import fingerprint
+from isv_lens.models.bridge import check_bridge, is_bridge
+from isv_lens.models.loading import is_hugging_face, load_model, origin_of
+
+Model = Any  # a TransformerBridge or HookedTransformer; most functions also take a Hugging Face model
+
+
+@dataclass(frozen=True, eq=False)
+class ModelAdapter:
+    """A model as it is now. Make one for each call: users edit, move and hook models between calls."""
+
+    model: Model
+
+    @classmethod
+    def of(cls, model: Model) -> "ModelAdapter":
+        if is_hugging_face(model):
+            model = load_model(model)
+        if is_bridge(model):
+            check_bridge(model)
+        elif not any(kind.__name__ == "HookedTransformer" for kind in type(model).__mro__):
+            raise InputError(
+                f"Expected a TransformerLens or Hugging Face model; got {type(model).__name__}. load_model gives one."
+            )
+        if getattr(model.cfg, "attention_dir", "causal") != "causal":
+            raise ModelError(f"{model.cfg.model_name} attends in both directions; isv-lens needs a decoder.")
+        points = model.hook_dict
+        for layer in range(model.cfg.n_layers):
+            if Point(layer).name not in points:
+                raise ModelError(
+                    f"{model.cfg.model_name} has no attention heads with a hook_z in layer {layer}, "
+                    "and isv-lens needs them in every layer."
+                )
+        return cls(model)
+
+    @property
+    def hugging_face(self) -> Any:
+        """The model that a bridge wraps; None for a HookedTransformer."""
+        return self.model.original_model if is_bridge(self.model) else None
+
+    @property
+    def tokenizer(self) -> Any:
+        if self.model.tokenizer is None:
+            raise ModelError("The model has no tokenizer, and isv-lens needs one to read text.")
+        return self.model.tokenizer
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.model.cfg.n_layers, self.model.cfg.n_heads, self.model.cfg.d_head)
+
+    def grid(self, kind: Kind) -> Shape:
+        """The shape of one kind of site."""
+        check_option("site", kind, Kind)
+        if kind == "head":
+            return self.shape
+        points = self.model.hook_dict
+        for layer in range(self.shape.n_layers):
+            if (name := Point(layer, kind).name) not in points:
+                raise ModelError(f"{self.model.cfg.model_name} has no {name}, so it has no {kind} sites.")
+        return Shape(self.shape.n_layers, 1, self.model.cfg.d_model, kind)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that one text may have."""
+        return self.model.cfg.n_ctx
+
+    @property
+    def device(self) -> torch.device:
+        """Where tokens go in, and results gather."""
+        device = self._embedding.device
+        return torch.device("cpu") if device.type == "meta" else device  # offloaded weights
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._embedding.dtype
+
+    @property
+    def _embedding(self) -> torch.Tensor:
+        return self.hugging_face.get_input_embeddings().weight if self.hugging_face else self.model.W_E
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Every token that ends the model's turn."""
+        ends = [self.tokenizer.eos_token_id, *origin_of(self.model).end_tokens]
+        if self.hugging_face is not None:
+            ends.append(self.hugging_face.generation_config.eos_token_id)
+        elif not origin_of(self.model).end_tokens and self.tokenizer.name_or_path:
+            # A HookedTransformer keeps no generation config; its tokenizer knows where it is.
+            with suppress(OSError):  # many models publish none
+                ends.append(transformers.GenerationConfig.from_pretrained(self.tokenizer.name_or_path).eos_token_id)
+        return frozenset(i for end in ends if end is not None for i in (end if isinstance(end, list) else [end]))
+
+    @cached_property
+    def state(self) -> str:
+        """Changes when a weight is edited, replaced, cast or moved."""
+        return fingerprint.quick_state(self.model)
+
+    @cached_property
+    def info(self) -> ModelInfo:
+        origin, config = origin_of(self.model), getattr(self.hugging_face, "config", None)
+        template = getattr(self.model.tokenizer, "chat_template", None)
+        return ModelInfo(
+            name=origin.name or getattr(config, "name_or_path", None) or self.model.cfg.model_name,
+            revision=origin.revision,
+            dtype=str(self.dtype).removeprefix("torch."),
+            fingerprint=fingerprint.fingerprint(self.model, self.state, template),
+            adapter=origin.adapter,
+            quantize=origin.quantize,
+        )
+
+    def check_owns(self, provenance: Provenance, shape: Shape, transfer: bool) -> None:
+        """Refuse vectors that another model gave, unless the caller asked for a transfer."""
+        if shape != (own := self.grid(shape.kind)):
+            raise MismatchError(f"These vectors are for a model with {shape}; this one has {own}.")
+        if not transfer:
+            provenance.check_model(self.info)
+
+    def has_hooks(self) -> bool:
+        """Whether the user has hooks on the model, of TransformerLens's kind or PyTorch's."""
+        for module in self._modules():
+            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+                if not _is_librarys(hook):
+                    return True
+            # The bridge wires some hook points, such as OPT's MLP, with permanent hooks of its own.
+            for handle in vars(module).get("fwd_hooks") or ():
+                if not (handle.is_permanent and _is_librarys(getattr(handle, "user_hook", None))):
+                    return True
+        return False
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Dropout off, for the length of the block."""
+        training = [module for module in self._modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def _modules(self) -> Iterator[nn.Module]:
+        return nn.ModuleList(filter(None, [self.model, self.hugging_face])).modules()
+
+
+def _is_librarys(hook: object) -> bool:
+    return (getattr(hook, "__module__", None) or "").partition(".")[0] in ("transformer_lens", "transformers")

@@ -1,0 +1,1 @@
+"""Reproducing the paper: its experiments, and its published numbers."""

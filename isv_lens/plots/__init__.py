@@ -1,1 +1,0 @@
-"""Plotly figures from plain frames. They need no model."""

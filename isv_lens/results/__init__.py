@@ -1,1 +1,0 @@
-"""Frozen results. Each has `to_frame`, `plot`, `save` and `load`."""

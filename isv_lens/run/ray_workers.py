@@ -1,0 +1,191 @@
+"""Units of work on Ray: an actor for each worker, with its own copy of the model."""
+
+import io
+import itertools
+import math
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from isv_lens.core.errors import InputError, IsvLensError, MismatchError, ModelError, first_line
+from isv_lens.models.adapter import Model, ModelAdapter
+from isv_lens.models.loading import Origin, load_model, origin_of, set_origin
+from isv_lens.run.cluster import Cluster, connect
+
+# Calls are retried without limit, since a lost node refuses many before Ray knows that it is gone.
+_RESTARTS = 8  # of one worker; beyond that, the work itself is likely the cause
+_PATIENCE = 5  # seconds
+_KEPT_CONTEXTS = 2  # one for the sweep and one for the scorer; each may hold a layer's residual
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How a worker loads the driver's model."""
+
+    origin: Origin
+    source: str
+    adapter: str | None
+    dtype: str
+    fingerprint: str
+    device: str
+    threads: int
+
+    def load(self) -> Model:
+        torch.set_num_threads(self.threads)
+        options: dict[str, Any] = {"revision": self.origin.revision, "quantize": self.origin.quantize}
+        model = load_model(self.source, device=self.device, dtype=self.dtype, adapter=self.adapter, **options)
+        set_origin(model, self.origin)
+        if ModelAdapter(model).info.fingerprint != self.fingerprint:
+            raise MismatchError(
+                f"A worker loaded {self.source}, but its weights or chat template are not this model's."
+            )
+        return model
+
+
+class _Worker:
+    def __init__(self, recipe: _Recipe) -> None:
+        self._recipe = recipe
+        self._contexts: dict[int, Any] = {}
+
+    @cached_property
+    def _model(self) -> Model:
+        """Not in `__init__`, where Ray would wrap a clear error in a traceback."""
+        return self._recipe.load()
+
+    def ready(self) -> bool:
+        return self._model is not None
+
+    def run(self, name: int, packed: bytes, work: Callable[[Any, Any], Any], index: int, unit: Any) -> Any:
+        context = self._contexts.pop(name, None) or self._unpack(packed)
+        self._contexts = dict([*self._contexts.items(), (name, context)][-_KEPT_CONTEXTS:])
+        with warnings.catch_warnings(record=True) as caught:
+            return index, work(context, unit), [one.message for one in caught]
+
+    def _unpack(self, packed: bytes) -> Any:
+        unpickler = pickle.Unpickler(io.BytesIO(packed))
+        unpickler.persistent_load = {"model": self._model, "lm": ModelAdapter(self._model)}.get  # type: ignore[method-assign]
+        return unpickler.load()
+
+
+class RayWorkers:
+    """Only units, their results and what they share cross the network. Weights never do."""
+
+    def __init__(self, cluster: Cluster, model: Model) -> None:
+        self._cluster, self._ray, self._model = cluster, cluster.ray, model
+        origin, info = origin_of(model), ModelAdapter.of(model).info
+        if origin.name is None:
+            raise InputError("Workers load the model for themselves, so it must come from load_model with a name.")
+        source, adapter = (name and _anywhere(name) for name in (origin.name, origin.adapter))
+        threads = max(1, math.floor(cluster.share("CPU")))
+        recipe = _Recipe(origin, str(source), adapter, info.dtype, info.fingerprint, cluster.device, threads)
+        resources = (
+            {"num_cpus": 0, "num_gpus": cluster.share("GPU")} if cluster.on_gpu else {"num_cpus": cluster.share("CPU")}
+        )
+        kind = self._ray.remote(max_restarts=_RESTARTS, max_task_retries=-1, **resources)(_Worker)
+        self._actors = [kind.remote(recipe) for _ in range(cluster.n_workers)]
+        self._sent: WeakKeyDictionary[Any, tuple[int, Any]] = WeakKeyDictionary()
+        self._names = itertools.count()
+
+    def wait(self) -> None:
+        """Until every worker has its model."""
+        with self._errors():
+            self._ray.get([actor.ready.remote() for actor in self._actors])
+
+    def map(self, context: Any, work: Callable[[Any, Any], Any], units: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        if not self._actors:  # any call into Ray would now start a new one, with its own defaults
+            raise InputError("These workers have stopped. Use them inside the `with ray_workers(...)` block.")
+        if context not in self._sent:
+            self._sent[context] = next(self._names), self._ray.put(self._pack(context))
+        pool, todo = self._ray.util.ActorPool(self._answering()), dict(enumerate(units))
+
+        def submit() -> set[str]:
+            for item in todo.items():
+                pool.submit(lambda actor, item: actor.run.remote(*self._sent[context], work, *item), item)
+            return self._cluster.node_ids()
+
+        nodes = submit()
+        while todo:
+            try:
+                with self._errors():
+                    index, result, messages = pool.get_next_unordered(_PATIENCE)
+            except TimeoutError:
+                # Ray restarts a dead worker and runs its unit again, but only once there is room for it.
+                if pool.has_free() and nodes - self._cluster.node_ids():
+                    nodes = submit()
+                continue
+            for message in messages:
+                warnings.warn(message, stacklevel=2)
+            if index in todo:
+                del todo[index]
+                yield index, result
+
+    def close(self) -> None:
+        while self._actors:
+            self._ray.kill(self._actors.pop())
+
+    def _answering(self) -> list[Any]:
+        """The workers that are up, or the first to come back."""
+        asked = {actor.ready.remote(): actor for actor in self._actors}
+        answered = self._ray.wait(list(asked), num_returns=len(asked), timeout=_PATIENCE)[0]
+        return [asked[answer] for answer in answered or self._ray.wait(list(asked))[0]]
+
+    def _pack(self, context: Any) -> bytes:
+        """With a blank where the model is, which each worker fills with its own."""
+
+        def blank(_: Any, item: Any) -> str | None:
+            if isinstance(item, ModelAdapter) and item.model is not self._model:
+                raise MismatchError("These workers hold another model. Start them with the one that is passed here.")
+            return "model" if item is self._model else "lm" if isinstance(item, ModelAdapter) else None
+
+        file = io.BytesIO()
+        type("Pickler", (self._ray.cloudpickle.CloudPickler,), {"persistent_id": blank})(file).dump(context)
+        return file.getvalue()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except self._ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), IsvLensError):
+                raise cause from None
+            if isinstance(error, self._ray.exceptions.RayTaskError):
+                raise
+            raise ModelError(f"Workers keep dying, perhaps for lack of memory: {first_line(error)}") from error
+
+
+@contextmanager
+def ray_workers(model: Model, n: int | None = None, address: str | None = None) -> Iterator[RayWorkers]:
+    """Workers for the `workers=` of the long functions, for the length of a `with` block.
+
+    Args:
+        model: from `load_model`. Each worker loads it again, in the same dtype, on a GPU if there are any.
+            No pass runs on this copy, so it can stay on the CPU.
+        n: how many; by default one for each GPU, or without GPUs one for each machine.
+        address: of a running Ray cluster. Without one, a private Ray is started on this machine's loopback.
+    """
+    with connect(n, address) as cluster, started(cluster, model) as workers:
+        yield workers
+
+
+@contextmanager
+def started(cluster: Cluster, model: Model) -> Iterator[RayWorkers]:
+    workers = RayWorkers(cluster, model)
+    try:
+        workers.wait()
+        yield workers
+    finally:
+        workers.close()
+
+
+def _anywhere(name: str) -> str:
+    """A worker has a working directory of its own."""
+    return os.fspath(Path(name).resolve()) if Path(name).is_dir() else name

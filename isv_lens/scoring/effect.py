@@ -1,0 +1,23 @@
+"""What a bundle was measured to do. It travels in a chosen bundle's settings, and stands on an export's card."""
+
+from isv_lens.core.provenance import Record
+
+
+class Reading(Record):
+    """One steering's mean score on test rows."""
+
+    score: float
+    ci_low: float
+    ci_high: float
+    degraded: float  # the share of generated answers that loop or are garbled
+
+
+class Effect(Record):
+    fingerprint: str  # of the model that it was measured on
+    drift: float  # KL on unrelated prompts, in nats a token
+    # The rest needs a concept's rows.
+    concept: str | None = None
+    scorer: str | None = None
+    n_questions: int = 0
+    unsteered: Reading | None = None
+    steered: Reading | None = None

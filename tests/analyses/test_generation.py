@@ -1,0 +1,82 @@
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+
+import isv_lens as isv
+from isv_lens.core.errors import DataError, InputError, SlowRouteWarning
+from isv_lens.engine import Request, Sampling, decode
+from isv_lens.models.adapter import ModelAdapter
+from tests.support.plain import Plain
+
+
+def test_each_stored_end_token_stops_its_own_row(cases, tmp_path):
+    case = cases("qwen2")
+    free = [case.plain.greedy(question, 12) for question in case.questions[:4]]
+    folder = shutil.copytree(case.folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [free[0][2], free[1][7]]}))
+    plain = Plain(folder)
+    assert len({len(plain.greedy(question, 12)) for question in case.questions[:4]}) > 1
+    found = isv.generate(isv.load_model(folder), case.questions[:4], max_new_tokens=12)
+    assert found == [plain.text(question, 12) for question in case.questions[:4]]
+
+
+def test_alpha_zero_is_unsteered_and_another_alpha_is_not(case):
+    free, zero, steered = (
+        isv.generate(case.model, case.questions, bundle, max_new_tokens=8)
+        for bundle in (None, isv.iti(case.vectors, 8, 0), isv.iti(case.vectors, 8, 8))
+    )
+    assert free == zero != steered
+
+
+def test_one_batch_holds_several_steerings(case):
+    prompt, head = tuple(case.plain.ids(case.questions[0])), isv.Head(1, 1)
+    requests = [Request(prompt, [case.vectors.intervention(head, alpha)]) for alpha in (-20, 0, 20)]
+    found = decode(ModelAdapter(case.model), requests, Sampling(10))
+    assert found == [tuple(case.plain.greedy(case.questions[0], 10, case.offsets([head], a))) for a in (-20, 0, 20)]
+    assert len(set(found)) == 3
+
+
+def test_sampling_is_seeded_whatever_the_batch(case):
+    def sample(**options):
+        return isv.generate(case.model, case.questions, max_new_tokens=6, temperature=1.0, **options)
+
+    assert sample() == sample(batch_tokens=1) != sample(seed=1)
+
+
+def test_samples_follow_the_models_distribution(case):
+    ids = case.plain.ids("Hm?")
+    expected = (case.plain.run(ids)[1][-1] / 0.2).softmax(-1)
+    requests = [Request(tuple(ids), (), stream) for stream in range(1000)]
+    counts = Counter(decode(ModelAdapter(case.model), requests, Sampling(1, 0.2)))
+    for token in expected.topk(3).indices.tolist():
+        assert counts[token,] / 1000 == pytest.approx(float(expected[token]), abs=0.05)
+
+
+@pytest.mark.parametrize("positions", ["all", "last", "generated"])
+def test_the_users_own_hooks_run_during_generation(case, positions):
+    def push(z, hook):
+        return z + 9 * case.vectors.mu[0] * torch.tensor([1.0, 0, 0, 0])[:, None]
+
+    ours = isv.steer(case.vectors, (2, 1), 15, positions=positions)
+    with pytest.warns(SlowRouteWarning, match="hooks"):
+        found = isv.generate(case.model, case.questions[:3], ours + [("blocks.0.attn.hook_z", push)], max_new_tokens=8)
+    assert found == isv.generate(
+        case.model, case.questions[:3], ours + isv.steer(case.vectors, (0, 0), 9), max_new_tokens=8
+    )
+
+
+def test_bad_input_is_named(case):
+    with pytest.raises(DataError, match="300 more to generate"):
+        isv.generate(case.model, "Hm?", max_new_tokens=300)
+    with pytest.raises(InputError, match="max_new_tokens"):
+        isv.generate(case.model, "Hm?", max_new_tokens=0)
+    with pytest.raises(InputError, match="probe"):
+        isv.generate(case.model, "Hm?", isv.record_inner_products(case.vectors, (0, 0)))
+    with (
+        isv.steer(case.vectors, (0, 0), positions="last").on(case.model),
+        pytest.raises(InputError, match="argument"),
+    ):
+        isv.generate(case.model, "Hm?")
