@@ -11,10 +11,10 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from tests.engine.test_corpus import OTHERS
 
 import isv_lens as isv
 from isv_lens.core.errors import InputError, ModelError
+from tests.engine.test_runner import OTHERS
 from tests.support import llama_cpp, tiny
 from tests.support.case import mlp_weight, padded
 from tests.support.plain import Plain
