@@ -1,0 +1,3 @@
+from tests.cli.conftest import on_known, run
+
+__all__ = ["on_known", "run"]
