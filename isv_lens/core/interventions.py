@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -56,6 +57,17 @@ class Intervention:
 
 
 Steering = Sequence[Intervention]  # applied in order; empty means unsteered
+
+
+def describe(steerings: Sequence[Steering]) -> tuple[list[Any], dict[str, np.ndarray]]:
+    """All that the steerings' effect depends on, as a JSON record and arrays, for a cache key."""
+    record = [[(str(i.site), i.coefficient, i.positions, i.operator) for i in steering] for steering in steerings]
+    arrays = {
+        f"{i} {j}": item.tensor.numpy(force=True)
+        for i, steering in enumerate(steerings)
+        for j, item in enumerate(steering)
+    }
+    return record, arrays
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Any
 
 from isv_lens.core import storage
 from isv_lens.core.errors import DataError, InputError
-from isv_lens.core.interventions import Steering
+from isv_lens.core.interventions import Steering, describe
 from isv_lens.core.units import HERE, Memo, Workers
 from isv_lens.data import Row
 from isv_lens.scoring import Measure, Outcome, Scorer, Task
@@ -147,8 +147,7 @@ class Evaluator:
 
     def _key(self, what: dict[str, Any], steerings: Unit) -> str:
         """A unit is known by all that it depends on, so a stored one is never used for anything else."""
-        layout = [[(str(i.site), i.coefficient, i.positions, i.operator) for i in steering] for steering in steerings]
-        tensors = {f"{i} {j}": item.tensor.numpy() for i, own in enumerate(steerings) for j, item in enumerate(own)}
+        layout, tensors = describe(steerings)
         return storage.checksum({"what": what, "context": self._context, "steerings": layout}, tensors)[:32]
 
 
