@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import sem, skew, ttest_1samp
+from scipy.stats import t as student
 from sklearn.metrics import roc_auc_score
 
 from isv_lens.core import stats
@@ -34,3 +36,50 @@ def test_resampling_draws_whole_groups_and_equals_repeating_the_rows(seed):
     samples = [np.repeat(values, row.astype(int), axis=0) for row in counts]
     np.testing.assert_allclose(stats.resampled_mean(values, counts), [sample.mean(0) for sample in samples])
     np.testing.assert_allclose(stats.resampled_deviation(values, counts), [sample.std(0, ddof=1) for sample in samples])
+
+
+def test_a_symmetric_sample_gets_students_interval():
+    values = np.array([-3, -1, -0.5, 0, 0, 0.5, 1, 3]) + 7
+    expected = ttest_1samp(values, 0).confidence_interval()
+    assert stats.mean_interval(values, range(8)) == pytest.approx((7, *expected))
+
+
+def test_a_skewed_sample_is_lengthened_on_that_side_by_halls_transformation():
+    values = np.random.default_rng(0).exponential(size=30)
+    mean, low, high = stats.mean_interval(values, range(30))
+    t, a = (mean - high) / sem(values), skew(values, bias=False) / 30**0.5
+    assert t + a * t**2 / 3 + a**2 * t**3 / 27 + a / 6 == pytest.approx(student.ppf(0.025, 29))
+    assert low == pytest.approx(ttest_1samp(values, 0).confidence_interval().low)
+    assert stats.mean_interval(-values, range(30)) == pytest.approx((-mean, -high, -low))
+
+
+@given(seeds)
+def test_a_mean_skips_missing_values_in_each_column_and_counts_a_group_once(seed):
+    rng = np.random.default_rng(seed)
+    values = np.where(rng.random((12, 3)) < 0.2, np.nan, rng.exponential(size=(12, 3)))
+    columns = np.array(stats.mean_interval(np.tile(values, (2, 1)), [(i, "a") for i in range(12)] * 2)).T
+    for result, column in zip(columns, values.T, strict=True):
+        known = column[np.isfinite(column)]
+        assert result == pytest.approx(stats.mean_interval(known, range(len(known))))
+        assert result[1] < known.mean() < result[2]
+
+
+def test_too_few_groups_give_no_interval_and_equal_values_a_point():
+    np.testing.assert_equal(stats.mean_interval(np.array([1.0, 3.0]), "aa"), (2, np.nan, np.nan))
+    np.testing.assert_equal(stats.mean_interval(np.full(3, np.nan), "abc"), (np.nan,) * 3)
+    assert stats.mean_interval(np.zeros(3), "abc") == (0, 0, 0)
+    assert stats.mean_interval(np.array([1.0, 3.0]), "ab") == pytest.approx((2, -10.706, 14.706), abs=1e-3)
+
+
+@pytest.mark.parametrize("n", [8, 16, 32, 64])
+def test_intervals_of_a_skewed_mean_and_of_a_ratio_cover_as_they_claim(n):
+    rng = np.random.default_rng(n)
+    gaps = rng.normal(3, 1, (n, 3000))
+    effects = gaps * rng.normal(0.4, 0.2, gaps.shape)
+    for truth, (_, low, high) in (
+        (1, stats.mean_interval(rng.exponential(size=gaps.shape), range(n))),
+        (0.4, stats.ratio_interval(effects, gaps, range(n))),
+    ):
+        assert 0.93 <= np.mean((low < truth) & (truth < high)) <= 0.98
+    shared = stats.ratio_interval(effects[:, :2], gaps[:, 0], range(n))
+    assert np.array(shared)[:, 1] == pytest.approx(stats.ratio_interval(effects[:, 1], gaps[:, 0], range(n)))
