@@ -1,5 +1,7 @@
 """Where a result came from. Every stored file and run folder carries this record."""
 
+import hashlib
+import json
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -13,24 +15,72 @@ def library_versions() -> dict[str, str]:
     return {name: version(name) for name in ("isv-lens", "transformer-lens", "transformers", "torch")}
 
 
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
 class Record(BaseModel):
     """Frozen settings that are stored as JSON."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+class Identity(Record):
+    """All that decides a model's output, as digests. The same in fp32 and bf16, and on any device."""
+
+    weights: str
+    config: dict[str, str]  # by setting; a nested one is named as in `rope_parameters.factor`
+    tokenizer: str
+    template: str
+    end_tokens: tuple[int, ...]
+    hooks: tuple[str, ...]  # the modules that the user has hooked
+    libraries: str  # their versions, which decide what settings a config has and how the internals are laid out
+    internals: dict[str, str]  # what those libraries build from the files, by its name in a message
+
+    def differences(self, other: "Identity") -> list[str]:
+        """Between library versions, only what both spell alike is compared. Hooks leave a model the same model."""
+        comparable = self.libraries == other.libraries
+        settings = self.config.keys() | other.config if comparable else self.config.keys() & other.config
+        changed = {name.partition(".")[0] for name in settings if self.config.get(name) != other.config.get(name)}
+        parts = {
+            "the weights": self.weights != other.weights,
+            **{f"the config's {name}": True for name in sorted(changed)},
+            "the tokenizer": self.tokenizer != other.tokenizer,
+            "the chat template": self.template != other.template,
+            "the end tokens": self.end_tokens != other.end_tokens,
+        }
+        named = [part for part, differs in parts.items() if differs]
+        if named or not comparable:  # the internals follow from the parts above, so they would only repeat them
+            return named
+        return [name for name, value in self.internals.items() if value != other.internals.get(name)]
+
+
 class ModelInfo(Record):
-    """A model. Only the fingerprint identifies it: a fine-tune reports its base's name."""
+    """A model. Its name does not identify it: a fine-tune reports its base's name."""
 
     name: str
     revision: str | None
     dtype: str
-    fingerprint: str
+    fingerprint: str  # of the weights in any order and the chat template; all that format 1 stored
     adapter: str | None = None
     quantize: str | None = None
+    identity: Identity | None = None
+
+    def differences(self, other: "ModelInfo") -> list[str]:
+        """What makes `other` another model, in plain phrases. Hooks, dtype, device and name do not."""
+        if self.identity and other.identity:
+            return self.identity.differences(other.identity)
+        return [] if self.fingerprint == other.fingerprint else ["the weights or the chat template"]
+
+    @property
+    def short_id(self) -> str:
+        """Tells models apart for a reader."""
+        if self.identity is None:
+            return self.fingerprint[:8]
+        return digest(self.identity.model_dump(exclude={"hooks", "libraries"}))[:8]
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.fingerprint[:8]})"
+        return f"{self.name} ({self.short_id})"
 
 
 class Provenance(Record):
@@ -50,8 +100,8 @@ class Provenance(Record):
     versions: dict[str, str] = Field(default_factory=library_versions)
 
     def check_model(self, model: ModelInfo) -> None:
-        if model.fingerprint != self.model.fingerprint:
+        if differences := self.model.differences(model):
             raise MismatchError(
-                f"These vectors were fitted on {self.model}, but the weights or chat template of {model} "
-                "differ. Fit vectors on this model, or ask for a transfer (transfer=True, --transfer)."
+                f"These vectors were fitted on {self.model}, and {model} differs in {', '.join(differences)}. "
+                "Fit vectors on this model, or ask for a transfer (transfer=True, --transfer)."
             )

@@ -11,12 +11,12 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from torch import nn
 
 from isv_lens.core.errors import ModelError
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.models.bridge import share_weights, text_weights
-from isv_lens.models.fingerprint import fingerprint
+from isv_lens.models.bridge import share_weights
+from isv_lens.models.checksums import of_weights
+from isv_lens.models.identity import fingerprint
 from isv_lens.models.loading import load_tokenizer, no_load_report, origin_of
 from isv_lens.models.planning import hub_errors
 
@@ -71,8 +71,8 @@ def stored_model(lm: ModelAdapter) -> tuple[Checkpoint, Any] | None:
     checkpoint = checkpoint_of(lm)
     with suppress(ModelError):  # moved or deleted since
         if checkpoint and checkpoint.shards():
-            model, template = checkpoint.load()[0], load_tokenizer(checkpoint.source, checkpoint.revision).chat_template
-            if fingerprint(nn.ParameterList(text_weights(model)), "stored", template) == lm.info.fingerprint:
+            model, tokenizer = checkpoint.load()[0], load_tokenizer(checkpoint.source, checkpoint.revision)
+            if fingerprint(of_weights(model), tokenizer) == lm.info.fingerprint:
                 return checkpoint, model
     return None
 

@@ -1,9 +1,10 @@
 """One view of a `TransformerBridge` (TransformerLens 4.5+) or a `HookedTransformer` (3.9)."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ import transformers
 from torch import nn
 
 from isv_lens.core.errors import InputError, MismatchError, ModelError, check_option
-from isv_lens.core.provenance import ModelInfo, Provenance
+from isv_lens.core.provenance import ModelInfo, Provenance, digest
 from isv_lens.core.sites import Kind, Point, Shape
-from isv_lens.models import fingerprint
+from isv_lens.models import checksums, identity
 from isv_lens.models.bridge import check_bridge, is_bridge
 from isv_lens.models.loading import is_hugging_face, load_model, origin_of
+from isv_lens.models.user_hooks import hooked_modules
 
 Model = Any  # a TransformerBridge or HookedTransformer; most functions also take a Hugging Face model
 
@@ -95,32 +97,45 @@ class ModelAdapter:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         """Every token that ends the model's turn."""
-        ends = [self.tokenizer.eos_token_id, *origin_of(self.model).end_tokens]
+        tokenizer, recorded = self.model.tokenizer, origin_of(self.model).end_tokens
+        ends = [getattr(tokenizer, "eos_token_id", None)]
         if self.hugging_face is not None:
             ends.append(self.hugging_face.generation_config.eos_token_id)
-        elif not origin_of(self.model).end_tokens and self.tokenizer.name_or_path:
-            # A HookedTransformer keeps no generation config; its tokenizer knows where it is.
-            with suppress(OSError):  # many models publish none
-                ends.append(transformers.GenerationConfig.from_pretrained(self.tokenizer.name_or_path).eos_token_id)
+        elif recorded:  # a HookedTransformer keeps no generation config
+            ends += recorded
+        elif source := getattr(tokenizer, "name_or_path", None):
+            ends.append(_stored_end_tokens(source))
         return frozenset(i for end in ends if end is not None for i in (end if isinstance(end, list) else [end]))
 
     @cached_property
     def state(self) -> str:
         """Changes when a weight is edited, replaced, cast or moved."""
-        return fingerprint.quick_state(self.model)
+        return checksums.quick_state(self.model)
 
     @cached_property
     def info(self) -> ModelInfo:
         origin, config = origin_of(self.model), getattr(self.hugging_face, "config", None)
-        template = getattr(self.model.tokenizer, "chat_template", None)
+        weights = identity.weights_of(self.model, self.state)
         return ModelInfo(
             name=origin.name or getattr(config, "name_or_path", None) or self.model.cfg.model_name,
             revision=origin.revision,
             dtype=str(self.dtype).removeprefix("torch."),
-            fingerprint=fingerprint.fingerprint(self.model, self.state, template),
+            fingerprint=identity.fingerprint(weights, self.model.tokenizer),
             adapter=origin.adapter,
             quantize=origin.quantize,
+            identity=identity.identify(self.model, weights, self.end_tokens),
         )
+
+    @cached_property
+    def cache_key(self) -> str:
+        """All that cached work depends on in the model.
+
+        A hook can read anything, so work done with hooks attached gets a key that no other adapter has.
+        """
+        if self.has_hooks():
+            return uuid.uuid4().hex
+        described = self.info.model_dump(include={"identity", "dtype", "quantize"})
+        return digest([described, checksums.unrounded(self.model)])
 
     def check_owns(self, provenance: Provenance, shape: Shape, transfer: bool) -> None:
         """Refuse vectors that another model gave, unless the caller asked for a transfer."""
@@ -131,15 +146,7 @@ class ModelAdapter:
 
     def has_hooks(self) -> bool:
         """Whether the user has hooks on the model, of TransformerLens's kind or PyTorch's."""
-        for module in self._modules():
-            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-                if not _is_librarys(hook):
-                    return True
-            # The bridge wires some hook points, such as OPT's MLP, with permanent hooks of its own.
-            for handle in vars(module).get("fwd_hooks") or ():
-                if not (handle.is_permanent and _is_librarys(getattr(handle, "user_hook", None))):
-                    return True
-        return False
+        return bool(hooked_modules(self.model))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -157,5 +164,8 @@ class ModelAdapter:
         return nn.ModuleList(filter(None, [self.model, self.hugging_face])).modules()
 
 
-def _is_librarys(hook: object) -> bool:
-    return (getattr(hook, "__module__", None) or "").partition(".")[0] in ("transformer_lens", "transformers")
+@cache
+def _stored_end_tokens(source: str) -> int | list[int] | None:
+    with suppress(OSError):  # many models publish none
+        return transformers.GenerationConfig.from_pretrained(source).eos_token_id
+    return None

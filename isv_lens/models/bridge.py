@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
-from accelerate.utils import align_module_device
 from packaging.version import Version
-from torch import Tensor, nn
+from torch import nn
 
 from isv_lens.core.errors import ModelError, first_line
 from isv_lens.models.quantized import check_quantized
@@ -72,18 +71,17 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def text_weights(model: Any) -> Iterator[Tensor]:
-    """The language model's own weights, without a vision tower or anything that a bridge added."""
-    for module in (*_plain_modules(model.get_decoder()), *_plain_modules(model.get_output_embeddings())):
-        with align_module_device(module):  # fetches offloaded weights
-            yield from module.parameters(recurse=False)
+def text_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    """The language model's modules by name, without a vision tower or anything that a bridge added."""
+    yield from plain_modules(model.get_decoder(), "decoder")
+    yield from plain_modules(model.get_output_embeddings(), "head")
 
 
-def _plain_modules(module: nn.Module) -> Iterator[nn.Module]:
+def plain_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     module = unwrapped(module)
-    yield module
-    for child in module.children():
-        yield from _plain_modules(child)
+    yield name, module
+    for key, child in module.named_children():
+        yield from plain_modules(child, f"{name}.{key}".removeprefix("."))
 
 
 def share_weights(model: nn.Module, copies: dict[int, Any] | None = None) -> Any:
@@ -93,7 +91,7 @@ def share_weights(model: nn.Module, copies: dict[int, Any] | None = None) -> Any
     copy of each module, by the `id` of the original.
     """
     copies = {} if copies is None else copies
-    for module in _plain_modules(model):
+    for _, module in plain_modules(model):
         if any(not weight.is_floating_point() for weight in module.parameters(recurse=False)):
             copies[id(module)] = module  # quantised, with state of its own that must not be duplicated
             continue

@@ -11,7 +11,7 @@ import torch
 
 from isv_lens.core.errors import ModelError, first_line
 from isv_lens.models.agreement import agree
-from isv_lens.models.fingerprint import note_conversion
+from isv_lens.models.identity import note_conversion
 
 _CHECK_TOKENS = 48
 
