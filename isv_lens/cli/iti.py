@@ -12,8 +12,8 @@ from isv_lens.cli.options import ModelOptions, RunOptions, WorkerOptions, groupe
 from isv_lens.cli.output import number, print_table, say, span
 from isv_lens.cli.scorer_options import ReplaceOption, ScorerOption, build_scorer, print_gaps, with_setting
 from isv_lens.cli.spoof import MethodOption, check_scoring, score_heads
+from isv_lens.core.cache import call
 from isv_lens.core.errors import InputError
-from isv_lens.core.units import call
 
 if TYPE_CHECKING:
     from isv_lens.analyses.steering.grid import Goal

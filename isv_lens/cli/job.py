@@ -17,9 +17,9 @@ from isv_lens.cli.loader import Loader
 from isv_lens.cli.options import ModelOptions, RunOptions, WorkerOptions
 from isv_lens.cli.output import say
 from isv_lens.core import storage
+from isv_lens.core.cache import HERE, call
 from isv_lens.core.errors import InputError, first_line
 from isv_lens.core.sites import Shape, Site, as_heads
-from isv_lens.core.units import HERE, call
 from isv_lens.data import Concept, Row, examples, questions
 from isv_lens.data.confounds import confound_warnings
 from isv_lens.models.adapter import Model, ModelAdapter

@@ -8,8 +8,8 @@ import transformers
 
 from isv_lens.cli.options import ModelOptions, WorkerOptions
 from isv_lens.cli.output import say
+from isv_lens.core.cache import HERE, Workers
 from isv_lens.core.errors import InputError
-from isv_lens.core.units import HERE, Workers
 from isv_lens.models.adapter import Model
 from isv_lens.models.loading import load_planned
 from isv_lens.models.planning import Plan, plan_model

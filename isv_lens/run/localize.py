@@ -6,7 +6,7 @@ from typing import Any
 
 from isv_lens.analyses.localize.result import Localization
 from isv_lens.core import storage
-from isv_lens.core.units import Memo
+from isv_lens.core.cache import Store
 from isv_lens.run.folder import RunFolder
 from isv_lens.run.memo import FolderMemo
 
@@ -29,7 +29,7 @@ class _ClaimingMemo:
         FolderMemo(self.folder.path / "units")[key] = value
 
 
-def localize_stage(folder: RunFolder, sections: Sections, measure: Callable[[Memo], Localization]) -> Localization:
+def localize_stage(folder: RunFolder, sections: Sections, measure: Callable[[Store], Localization]) -> Localization:
     """What `measure` finds. The folder's table also keeps the rows of earlier calls."""
     for name, settings in sections.items():
         folder.check(name, settings)

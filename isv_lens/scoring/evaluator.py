@@ -7,9 +7,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from isv_lens.core import storage
+from isv_lens.core.cache import HERE, Store, Workers
 from isv_lens.core.errors import DataError, InputError
 from isv_lens.core.interventions import Steering, describe
-from isv_lens.core.units import HERE, Memo, Workers
 from isv_lens.data import Row
 from isv_lens.scoring import Measure, Outcome, Scorer, Task
 from isv_lens.scoring.drift import drift
@@ -55,7 +55,7 @@ _Work = Callable[[_Measurer, Unit], Any]
 class Evaluator:
     task: Task
     scorer: Scorer
-    memo: Memo
+    memo: Store
     workers: Workers = HERE
     _seen: dict[str, dict[str, int]] = field(default_factory=dict)
 

@@ -12,11 +12,11 @@ from isv_lens.analyses.layers.result import LayerSearch
 from isv_lens.analyses.vectors.fit import describe_fit, fit, fit_vectors
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import stats
+from isv_lens.core.cache import Store
 from isv_lens.core.errors import DataError, InputError
 from isv_lens.core.interventions import Steering
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.stats import N_REPLICATES
-from isv_lens.core.units import Memo
 from isv_lens.data import Concept, Row
 from isv_lens.hooks import ablate, steer
 from isv_lens.models.adapter import Model, ModelAdapter
@@ -43,7 +43,7 @@ def search_layers(
     seed: int = 0,
     batch_tokens: int | None = None,
     progress: bool = True,
-    memo: Memo | None = None,
+    memo: Store | None = None,
 ) -> LayerSearch:
     """Choose the direction whose ablation lowers the score most, among those that also raise it when added.
 

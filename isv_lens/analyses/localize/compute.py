@@ -15,9 +15,9 @@ from isv_lens.analyses.localize.result import Corruption, Localization, Localize
 from isv_lens.analyses.vectors.fit import fit_vectors
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import storage
+from isv_lens.core.cache import Store
 from isv_lens.core.errors import InputError, MismatchError, check_option
 from isv_lens.core.sites import Kind, SiteLike, grid_index
-from isv_lens.core.units import Memo
 from isv_lens.data import Concept, Setting
 from isv_lens.data.pairs import concept_sides, load_pairs, pairs_name
 from isv_lens.engine.contrasts import Contrast, Patch, Span
@@ -54,7 +54,7 @@ def localize(
     template_args: TemplateArgs | None = None,
     seed: int = 0,
     batch_tokens: int | None = None,
-    memo: Memo | None = None,
+    memo: Store | None = None,
     progress: bool = True,
 ) -> Localization:
     """How much of the clean run's behaviour each site restores, when its activation is put into the corrupted run.

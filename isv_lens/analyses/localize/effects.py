@@ -16,9 +16,9 @@ from jaxtyping import Float
 from isv_lens.analyses.localize.encoding import Encoded
 from isv_lens.analyses.localize.result import Gap
 from isv_lens.core import stats, storage
+from isv_lens.core.cache import Store
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Kind, grid_index
-from isv_lens.core.units import Memo
 from isv_lens.engine import Patcher
 from isv_lens.engine.contrasts import Contrast, Patch, Span
 from isv_lens.models.adapter import ModelAdapter
@@ -33,7 +33,7 @@ class Effects:
     spans: Sequence[Sequence[Span]]  # for each position, of each pair
     kind: Kind
     seed: int
-    memo: Memo
+    memo: Store
     batch_tokens: int | None
     progress: bool
 

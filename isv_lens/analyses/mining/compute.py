@@ -12,9 +12,9 @@ from isv_lens.analyses.mining.split import Split
 from isv_lens.analyses.spoof.response import RepresentationResponse, check_alphas
 from isv_lens.analyses.spoof.result import SpoofScores
 from isv_lens.analyses.vectors.result import Vectors
+from isv_lens.core.cache import HERE, Store, Workers
 from isv_lens.core.errors import InputError
 from isv_lens.core.sites import SiteLike
-from isv_lens.core.units import HERE, Memo, Workers
 from isv_lens.data import Concept
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.scoring import ScorerLike, Task, as_scorer
@@ -53,7 +53,7 @@ def mine(
     transfer: bool = False,
     batch_tokens: int | None = None,
     progress: bool = True,
-    memo: Memo | None = None,
+    memo: Store | None = None,
     workers: Workers = HERE,
 ) -> Mining:
     """Steer each head over a range of alphas, and classify it as ISV, RSV or neither by what the model does.

@@ -9,16 +9,16 @@ import numpy as np
 from jaxtyping import Float
 
 from isv_lens.analyses.spoof.gradient import sign_stability
-from isv_lens.analyses.spoof.head_response import HeadResponse, Method
+from isv_lens.analyses.spoof.head_response import Curves, HeadResponse, Method
 from isv_lens.analyses.spoof.quadrature import rules_for
 from isv_lens.analyses.spoof.result import ScoreSettings, SpoofScores
 from isv_lens.analyses.spoof.sweep import Sweep
 from isv_lens.analyses.vectors.result import Vectors
-from isv_lens.core import stats, storage
+from isv_lens.core import stats
+from isv_lens.core.cache import HERE, Cache, Store, Workers
 from isv_lens.core.errors import DataError, InputError, check_option
 from isv_lens.core.progress import progress_bar
-from isv_lens.core.sites import Site, SiteLike
-from isv_lens.core.units import HERE, Memo, Workers
+from isv_lens.core.sites import Head, Site, SiteLike
 from isv_lens.data import Concept, stem_of
 from isv_lens.data import questions as prompts_of
 from isv_lens.models.adapter import Model, ModelAdapter
@@ -38,7 +38,7 @@ class RepresentationResponse:
         seed: for the bootstrap over questions.
         transfer: accept vectors that were fitted on another model.
         batch_tokens: the most tokens in one pass.
-        memo: keeps the refits behind `stability`.
+        memo: keeps finished heads; a later call with the same one does not repeat them.
         workers: from `ray_workers`.
     """
 
@@ -54,10 +54,10 @@ class RepresentationResponse:
         transfer: bool = False,
         batch_tokens: int | None = None,
         progress: bool = True,
-        memo: Memo | None = None,
+        memo: Store | None = None,
         workers: Workers = HERE,
     ) -> None:
-        self._memo, self._workers = {} if memo is None else memo, workers
+        self._memo, self._workers = memo, workers
         self.vectors, self.alphas, self.seed = vectors, check_alphas(alphas), seed
         self.min_auc = vectors.provenance.downstream_auc if min_auc is None else min_auc
         self._transfer, self._batch_tokens, self._progress = transfer, batch_tokens, progress
@@ -102,16 +102,19 @@ class RepresentationResponse:
         """
         check_option("method", method, Method)
         ordered = sorted(self.vectors.shape.heads(heads))
-        sample = self._lm(), self.vectors, self._texts, self._counts, self.min_auc
+        lm = self._lm()
+        cache = self._cache(lm, method)
+        sample = lm, self.vectors, self._texts, self._counts, self.min_auc
         sweep = Sweep(*sample, method, ordered[0].layer, self._batch_tokens, self._progress)
-        refits = self._refit_scores(sweep, ordered) if stability and len(self.vectors.refit_mu) else None
+        refits = self._refit_scores(lm, sweep, ordered) if stability and len(self.vectors.refit_mu) else None
         if method == "gradient":
-            responses: Iterable[HeadResponse] = next(self._workers.map(sweep, Sweep.by_gradient, [ordered]))[1]
+            (stored,) = cache.map(sweep, Sweep.by_gradient, [ordered])
+            responses: Iterable[HeadResponse] = map(_response, ordered, stored)
         else:
-            responses = self._by_steering(sweep, ordered, alphas_of or {})
+            responses = self._by_steering(cache, sweep, ordered, alphas_of or {})
         for one in responses:
             if refits is not None and one.downstream:
-                one = replace(one, stability=sign_stability(one.spoof, np.array(refits[str(one.head)])))
+                one = replace(one, stability=sign_stability(one.spoof, refits[one.head]))
             yield one
 
     def collect(self, responses: Iterable[HeadResponse], method: Method) -> SpoofScores:
@@ -132,7 +135,8 @@ class RepresentationResponse:
         )
 
     def describe_work(self, heads: Sequence[Site], method: Method, stability: bool) -> str:
-        """What a sweep will take, before it starts."""
+        """What a sweep will take, before it starts. Heads that the memo holds cost nothing."""
+        heads = [head for head, _ in self._cache(self._lm(), method).lacks([(head, self.alphas) for head in heads])]
         steered = len(rules_for(self.alphas, exact=method == "exact")[0].weights) * len(heads)
         work = {
             "exact": f"{steered:,} steered passes",
@@ -143,32 +147,45 @@ class RepresentationResponse:
         refits *= stability and len(self.vectors.refit_mu) > 0
         return f"{work} over {sum(len(text.tokens) for text in self._texts):,} tokens{refits}"
 
+    def _cache(self, lm: ModelAdapter, method: Method) -> Cache:
+        """The bootstrap's counts stand for the seed, and for which questions share a stem."""
+        return Cache.of(self._memo, self._workers).within(
+            model=lm.info,
+            spoof=method,
+            vectors=self.vectors.digest,
+            texts=ascii(self._texts),
+            counts=self._counts,
+            min_auc=self.min_auc,
+        )
+
     def _lm(self) -> ModelAdapter:
         lm = ModelAdapter(self._model)
         lm.check_owns(self.vectors.provenance, self.vectors.shape, self._transfer)
         return lm
 
     def _by_steering(
-        self, sweep: Sweep, heads: Sequence[Site], alphas_of: Mapping[Site, Iterable[float]]
+        self, cache: Cache, sweep: Sweep, heads: Sequence[Site], alphas_of: Mapping[Site, Iterable[float]]
     ) -> Iterator[HeadResponse]:
         """Layer order is also the order of falling cost, so that no worker is left with a long last unit."""
         units = [(head, check_alphas(alphas_of.get(head, self.alphas))) for head in heads]
         last = self.vectors.readers.discriminative(self.min_auc)[-1].layer
         costs = [max(0, last - head.layer) for head in heads]
         with progress_bar(f"Scoring {len(heads)} {self.vectors.shape.noun}s", sum(costs), self._progress) as bar:
-            for i, response in self._workers.map(sweep, Sweep.by_steering, units):
-                yield response
+            for i, response in cache.each(sweep, Sweep.by_steering, units):
+                yield _response(heads[i], response)
                 bar.update(costs[i])
 
-    def _refit_scores(self, sweep: Sweep, heads: Sequence[Site]) -> dict[str, list[float]]:
-        key = storage.checksum({"refits": self.vectors.provenance.seed, **self.settings("gradient").model_dump()}, {})[
-            :32
-        ]
-        known = self._memo.get(key) or {}
-        if todo := [head for head in heads if str(head) not in known]:
-            ((_, scores),) = self._workers.map(sweep, Sweep.refit_scores, [todo])
-            known = self._memo[key] = known | dict(zip(map(str, todo), scores.T.tolist(), strict=True))
-        return known
+    def _refit_scores(self, lm: ModelAdapter, sweep: Sweep, heads: Sequence[Site]) -> dict[Site, np.ndarray]:
+        fits = [(vectors.refit_mu, vectors.refit_auc) for vectors in (self.vectors, self.vectors.readers)]
+        (scores,) = self._cache(lm, "gradient").within(refits=fits).map(sweep, Sweep.refit_scores, [heads])
+        return dict(zip(heads, np.array(scores).T, strict=True))
+
+
+def _response(head: Site, stored: Mapping[str, Any]) -> HeadResponse:
+    """A response as the cache gives it back."""
+    curves = stored["curves"] and Curves(**{name: np.array(values) for name, values in stored["curves"].items()})
+    downstream = tuple(Head(*pair) for pair in stored["downstream"])
+    return HeadResponse(**{**stored, "head": head, "downstream": downstream, "curves": curves})
 
 
 def check_alphas(alphas: Iterable[float]) -> Float[np.ndarray, " alpha"]:

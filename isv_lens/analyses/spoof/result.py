@@ -3,24 +3,24 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from isv_lens.analyses.spoof.head_response import Curves, HeadResponse, Method
+from isv_lens.analyses.spoof.head_response import STABLE, Curves, HeadResponse, Method
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import storage
+from isv_lens.core.display import Column, Table, estimate, share, site_column
 from isv_lens.core.errors import InputError, MismatchError
-from isv_lens.core.notebook import card
 from isv_lens.core.provenance import ModelInfo, Provenance, Record
-from isv_lens.core.sites import SITES, Head, Shape, Site, SiteLike, as_head
+from isv_lens.core.result import Result
+from isv_lens.core.sites import SITES, Head, Shape, Site, SiteLike, as_head, site_of
+from isv_lens.core.theme import SMALL_ALPHA
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_KIND = "spoof scores"
 _NUMBERS = ("auc", "spoof", "ci_low", "ci_high", "stability")
 
 
@@ -38,8 +38,11 @@ class ScoreSettings(Record):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SpoofScores:
+class SpoofScores(Result):
     """What `spoof_scores` returns. `scores[12, 3]` is one head's response."""
+
+    name, kind, title = "spoof", "spoof scores", "Spoof scores"
+    about = "A head's spoof score says how steering it moves later heads along their own vectors."
 
     responses: tuple[HeadResponse, ...]
     shape: Shape
@@ -90,7 +93,56 @@ class SpoofScores:
 
         return spoof_map(self.to_frame(), self.shape, self.provenance.concept) if head is None else self[head].plot()
 
-    def save(self, path: storage.PathLike) -> Path:
+    def figures(self) -> dict[str, "Figure"]:
+        return {"spoof-map": self.plot()}
+
+    def site_details(self, site: Site) -> dict[str, "Figure | str"]:
+        if site not in self:
+            return {}
+        response = self[site]
+        if response.curves:
+            return {"response": response.plot()}
+        why = "The gradient measures no response curves." if response.downstream else "No later head is discriminative."
+        return {"note": f"{response.summary}. {why}"}
+
+    def tables(self) -> list[Table]:
+        frame, limit = self.to_frame(), f" ({SMALL_ALPHA})" * (self.settings.method == "gradient")
+        columns = [
+            site_column(self.shape.noun),
+            Column("auc", "auc", "{auc:.3f}"),
+            Column("spoof", f"spoof{limit}", "{spoof:+.3f}"),
+            Column("ci_high", "95% interval", "[{ci_low:+.3f}, {ci_high:+.3f}]"),
+            Column("verdict", "verdict", meaning="uncertain if the interval includes 0"),
+            Column("agreement", "agreement", "{agreement:.2f}", "the share of downstream heads with the score's sign"),
+            Column("n_downstream", "downstream", "{n_downstream:.0f}", "the later heads that are discriminative"),
+            Column("stability", "stability", "{stability:.2f}", "the share of refitted vectors with that sign"),
+        ]
+        notes = ["undefined: no later head is discriminative."] * bool((frame["verdict"] == "undefined").any())
+        if left_out := frame["n_left_out"].max():
+            notes.append(f"Downstream heads that vary only by rounding were left out: at most {left_out} for a score.")
+        return [Table(frame, columns, note="\n".join(notes), per_site=True)]
+
+    def findings(self) -> list[list[str]]:
+        return [list(self._inversion())]
+
+    def _inversion(self) -> Iterator[str]:
+        frame = self.to_frame()
+        inverted, verdicts = frame[frame["verdict"] == "inverted"], frame["verdict"].value_counts()
+        yield f"{share(len(inverted), len(frame), self.shape.noun, 'is', 'are')} inverted."
+        yield "Steering along an inverted vector makes later heads read less of the concept, not more."
+        if rest := [f"{verdicts[name]} {name}" for name in ("regular", "uncertain", "undefined") if name in verdicts]:
+            yield f"The rest: {', '.join(rest)}."
+        for row in inverted.head(1).itertuples():
+            yield (
+                f"The most inverted is {site_of(row).title.lower()}, with AUC {row.auc:.2f} and a spoof score of "
+                f"{estimate(row.spoof, row.ci_low, row.ci_high, '+.3g')} on {self.settings.n_questions} questions."
+            )
+        if unstable := int((inverted["stability"] < STABLE).sum()):
+            yield f"For {unstable} of the inverted, under {STABLE:.0%} of refits on resampled train rows gave this sign."
+        if self.settings.method == "gradient":
+            yield "These are gradient scores: the small-alpha limit, which can differ in sign from the paper's slope."
+
+    def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         heads: list[dict[str, Any]] = []
         arrays: dict[str, np.ndarray] = {}
         for r in self.responses:
@@ -99,11 +151,10 @@ class SpoofScores:
             arrays[f"{r.head}/downstream"] = np.array(r.downstream, dtype=np.int32).reshape(-1, 2)
             arrays |= {f"{r.head}/{name}": array for name, array in (asdict(r.curves) if r.curves else {}).items()}
         record = {"settings": self.settings.model_dump(), "provenance": self.provenance.model_dump()}
-        return storage.save(path, _KIND, record | {"shape": self.shape, "heads": heads}, arrays)
+        return record | {"shape": self.shape, "heads": heads}, arrays
 
     @classmethod
-    def load(cls, path: storage.PathLike) -> "SpoofScores":
-        record, arrays = storage.load(path, _KIND)
+    def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "SpoofScores":
         shape, responses = Shape(*record["shape"]), []
         for item in record["heads"]:
             head = SITES[shape.kind](*item.pop("head"))
@@ -114,9 +165,6 @@ class SpoofScores:
             responses.append(HeadResponse(head, downstream=downstream, **item))
         settings, provenance = ScoreSettings(**record["settings"]), Provenance(**record["provenance"])
         return cls(tuple(responses), shape, settings, provenance)
-
-    def _repr_html_(self) -> str:
-        return card(repr(self), self.to_frame())
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{n} {verdict}" for verdict, n in self.to_frame().verdict.value_counts().items())

@@ -16,11 +16,11 @@ from isv_lens.analyses.steering.optimise import Learned, check_trainable, optimi
 from isv_lens.analyses.steering.result import ItiSearch, ItiSettings, with_effect
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import stats
+from isv_lens.core.cache import HERE, Store, Workers
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Shape
 from isv_lens.core.stats import N_REPLICATES
-from isv_lens.core.units import HERE, Memo, Workers
 from isv_lens.data import Concept
 from isv_lens.hooks import iti, iti_rrf
 from isv_lens.hooks.factories import Ranking, Scaling
@@ -52,7 +52,7 @@ def search_iti(
     transfer: bool = False,
     batch_tokens: int | None = None,
     progress: bool = True,
-    memo: Memo | None = None,
+    memo: Store | None = None,
     workers: Workers = HERE,
 ) -> ItiSearch:
     """Give ITI and ITI-RRF each its own search for k and alpha, and compare the two choices on test.
