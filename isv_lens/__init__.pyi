@@ -23,6 +23,7 @@ from .analyses.vectors.result import Vectors as Vectors
 from .core.errors import IsvLensError as IsvLensError
 from .core.errors import SlowRouteWarning as SlowRouteWarning
 from .core.figure_files import save_figure as save_figure
+from .core.operators import Operator as Operator
 from .core.sites import Head as Head
 from .core.sites import Mlp as Mlp
 from .core.sites import Resid as Resid
@@ -38,6 +39,7 @@ from .hooks import Bundle as Bundle
 from .hooks import Probe as Probe
 from .hooks import ablate as ablate
 from .hooks import clamp as clamp
+from .hooks import intervene as intervene
 from .hooks import iti as iti
 from .hooks import iti_rrf as iti_rrf
 from .hooks import load_bundle as load_bundle

@@ -17,10 +17,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from isv_lens.core.errors import InputError, check_option
+from isv_lens.core.operators import Ablate, Add, Clamp, Operator, as_operator
 from isv_lens.core.sites import Point, Shape, Site
 
 Positions = Literal["all", "last", "prompt", "generated"]
-Operator = Literal["add", "ablate", "clamp"]
 Read = Literal["last", "mean"] | int
 
 
@@ -35,25 +35,26 @@ class Role(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Intervention:
-    """An edit of one site at some positions.
-
-    `add` adds `coefficient * tensor`. `ablate` projects `tensor` out. `clamp` moves the activation along `tensor`
-    until their inner product is `coefficient`.
-    """
+    """An edit of one site at some positions: `operator.apply(z, tensor, coefficient)`."""
 
     site: Site
     tensor: Float[Tensor, " d_head"]
     coefficient: float
     positions: Positions = "all"
-    operator: Operator = "add"
+    operator: Operator = Add()  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self) -> None:
         check_option("positions", self.positions, Positions)
-        check_option("operator", self.operator, Operator)
+        object.__setattr__(self, "operator", as_operator(self.operator))
         if not math.isfinite(self.coefficient):
             raise InputError(f"alpha must be a finite number; got {self.coefficient}.")
-        if self.operator != "add" and not self.tensor.any():
-            raise InputError(f"{self.site.title} has a vector of zero, which gives no direction to {self.operator}.")
+        if type(self.operator) in (Ablate, Clamp) and not self.tensor.any():
+            raise InputError(f"{self.site.title} has a vector of zero, so no direction to {self.operator.name}.")
+
+    @property
+    def adds(self) -> bool:
+        """Whether this is a fixed offset, whatever the activation."""
+        return type(self.operator) is Add
 
 
 Steering = Sequence[Intervention]  # applied in order; empty means unsteered
@@ -61,12 +62,14 @@ Steering = Sequence[Intervention]  # applied in order; empty means unsteered
 
 def describe(steerings: Sequence[Steering]) -> tuple[list[Any], dict[str, np.ndarray]]:
     """All that the steerings' effect depends on, as a JSON record and arrays, for a cache key."""
-    record = [[(str(i.site), i.coefficient, i.positions, i.operator) for i in steering] for steering in steerings]
-    arrays = {
-        f"{i} {j}": item.tensor.numpy(force=True)
-        for i, steering in enumerate(steerings)
-        for j, item in enumerate(steering)
-    }
+    record: list[list[Any]] = [[] for _ in steerings]
+    arrays = {}
+    for i, steering in enumerate(steerings):
+        for j, item in enumerate(steering):
+            operator, held = item.operator.to_stored()
+            operator = [operator, item.operator.definition_id] if item.operator.definition_id else operator
+            record[i].append((str(item.site), item.coefficient, item.positions, operator))
+            arrays |= held | {f"{i} {j}": item.tensor.numpy(force=True)}
     return record, arrays
 
 
@@ -93,53 +96,78 @@ class Step(NamedTuple):
     """Edits that can be made at once. A site's steps run in the order of its interventions."""
 
     order: int
-    operator: Literal["add", "ablate"]
     positions: Positions
+    action: Literal["add", "ablate"] | Intervention
 
 
-Edits = dict[Step, Float[Tensor, "steering head d_head"]]  # offsets, or unit directions; zero leaves a head alone
+# For each steering and head, an offset to add or a unit direction to ablate, which is zero to leave the head alone.
+# Any other operator has a step for each intervention, and there the tensor marks the steerings that hold it.
+Edits = dict[Step, Float[Tensor, "steering head d_head"] | Bool[Tensor, " steering"]]
 
 
 def stack_edits(steerings: Sequence[Steering], shape: Shape) -> dict[Point, Edits]:
     """For each steered point, what each steering does there. `shape` gives the number of heads."""
     points: dict[Point, Edits] = {}
     for row, steering in enumerate(steerings):
-        ablations: Counter[tuple[Point, int]] = Counter()
+        barriers: Counter[tuple[Point, int]] = Counter()
         for item in steering:
             point, head = item.site.point, item.site.head
             edits = points.setdefault(point, {})
-            for operator, tensor in _primitives(item):
-                # Offsets commute, so all those between two of a site's ablations share a step.
-                ablations[point, head] += operator == "ablate"
-                step = Step(2 * ablations[point, head] - (operator == "ablate"), operator, item.positions)
+            for action, tensor in _actions(item):
+                # Offsets commute, so all those between two of a site's other edits share a step.
+                barriers[point, head] += action != "add"
+                step = Step(2 * barriers[point, head] - (action != "add"), item.positions, action)
+                if action is item:
+                    edits.setdefault(step, torch.zeros(len(steerings), dtype=torch.bool))[row] = True
+                    continue
                 if step not in edits:
-                    edits[step] = tensor.new_zeros(
-                        len(steerings), shape.n_heads if point.kind == "head" else 1, len(tensor)
-                    )
+                    n_heads = shape.n_heads if point.kind == "head" else 1
+                    edits[step] = tensor.new_zeros(len(steerings), n_heads, len(tensor))
                 edits[step][row, head] += tensor
-    return {point: dict(sorted(edits.items())) for point, edits in sorted(points.items())}
+    return {point: dict(sorted(points[point].items(), key=lambda edit: edit[0][:2])) for point in sorted(points)}
 
 
-def _primitives(item: Intervention) -> list[tuple[Literal["add", "ablate"], Tensor]]:
-    if item.operator == "add":
+def _actions(item: Intervention) -> list[tuple[Any, Tensor]]:
+    """Adding, ablating and clamping reduce to two actions, which stack across heads and steerings."""
+    if item.adds:
         return [("add", item.coefficient * item.tensor)]
+    if type(item.operator) not in (Ablate, Clamp):
+        return [(item, item.tensor)]
     norm = item.tensor.norm()
     unit = item.tensor / norm
-    return (
-        [("ablate", unit)] if item.operator == "ablate" else [("ablate", unit), ("add", item.coefficient * unit / norm)]
-    )
+    return [("ablate", unit)] + ([("add", item.coefficient * unit / norm)] if type(item.operator) is Clamp else [])
 
 
 def apply_edits(
     z: Float[Tensor, "batch pos head d_head"], edits: Edits, roles: Int[Tensor, "#batch pos"] | None
 ) -> Float[Tensor, "batch pos head d_head"]:
-    """z + alpha * mu (Sec. 3), or z - <z, u> u, as a new tensor: an earlier hook may have kept `z`."""
-    for (_, operator, positions), tensor in edits.items():
-        tensor = tensor.to(z.device, z.dtype if operator == "add" else torch.float32)[:, None]
+    """z + alpha * mu (Sec. 3), z - <z, u> u, or another operator, as a new tensor: a hook may have kept `z`."""
+    for (_, positions, action), tensor in edits.items():
+        tensor = tensor.to(z.device, z.dtype if action == "add" else torch.float32)
+        tensor = tensor[:, None] if isinstance(action, str) else tensor.view(-1, 1, 1, 1)
         if positions != "all":
             assert roles is not None
             tensor = tensor * _selected(roles.to(z.device), positions)[:, :, None, None]
-        z = z + tensor if operator == "add" else (z - inner_products(z, tensor)[..., None] * tensor).to(z.dtype)
+        if action == "add":
+            z = z + tensor
+        elif action == "ablate":
+            z = (z - inner_products(z, tensor)[..., None] * tensor).to(z.dtype)
+        else:
+            z = _apply_operator(z, action, tensor.bool())
+    return z
+
+
+def _apply_operator(z: Tensor, item: Intervention, where: Bool[Tensor, "#batch #pos 1 1"]) -> Tensor:
+    z, where = torch.broadcast_tensors(z, where)
+    index = (*where[..., 0, 0].nonzero(as_tuple=True), item.site.head)
+    if not len(before := z[index].float()):
+        return z
+    with torch.autocast(z.device.type, enabled=False):
+        after = item.operator.to(z.device).apply(before, item.tensor.to(before), item.coefficient)
+    if not isinstance(after, Tensor) or after.shape != before.shape:
+        raise InputError(f"{type(item.operator).__name__}.apply must return a tensor in the shape of z.")
+    z = z.clone()
+    z[index] = after.to(z.dtype)
     return z
 
 

@@ -10,7 +10,6 @@ from isv_lens.core.errors import InputError, ModelError
 from isv_lens.core.interventions import Positions
 from isv_lens.core.sites import Kind
 from isv_lens.hooks import Bundle
-from isv_lens.hooks.parts import Steer
 
 # By architecture, the projection whose input is `hook_z`.
 _HEAD_MODULES = (
@@ -39,13 +38,11 @@ def offsets_of(bundle: Bundle) -> Offsets:
     if not isinstance(bundle, Bundle):
         raise InputError(f"export takes a bundle, as iti or load_bundle gives; got {type(bundle).__name__}.")
     offsets: Offsets = {}
-    for part in bundle.parts:
-        if not isinstance(part, Steer):
-            raise InputError(f"Only steering can be exported, and this bundle holds more: {bundle!r}")
+    for part in bundle.only_steering("be exported"):
         for item in part.interventions:
-            if item.operator != "add":
+            if not item.adds:
                 raise InputError(
-                    f"This bundle uses the operator {item.operator!r}, whose effect depends on the activation. "
+                    f"This bundle uses the operator {item.operator.name!r}, whose effect depends on the activation. "
                     "Every export format holds fixed offsets, so only additive steering can be exported."
                 )
             place = Place(item.site.layer, item.site.kind, item.positions)
@@ -66,8 +63,8 @@ def check_everywhere(offsets: Offsets, carrier: str) -> None:
 
 def find_module(block: nn.Module, paths: tuple[str, ...]) -> str | None:
     """The first of `paths` that the block has."""
-    own = dict(block.named_modules())
-    return next((path for path in paths if path in own), None)
+    modules = dict(block.named_modules())
+    return next((path for path in paths if path in modules), None)
 
 
 def head_module(block: nn.Module) -> str:

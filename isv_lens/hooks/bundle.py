@@ -18,6 +18,7 @@ from isv_lens.core import storage
 from isv_lens.core.errors import InputError
 from isv_lens.core.interventions import Intervention, stack_edits
 from isv_lens.core.notebook import card
+from isv_lens.core.operators import Operator
 from isv_lens.core.provenance import ModelInfo, Provenance
 from isv_lens.core.sites import SITES, Shape
 from isv_lens.hooks.parts import Hook, Part, Recorder, RoleSource, Steer
@@ -41,9 +42,10 @@ class Bundle(Sequence[Hook]):
                 isinstance(part, tuple | list) and len(part) == 2 and callable(part[1])
             ):
                 raise InputError(f"A hook is a (name, function) pair; got {part!r}.")
-        for one, other in combinations({part.shape for part in self._own_parts()}, 2):
-            if one.kind == other.kind or one.n_layers != other.n_layers:
-                raise InputError(f"These bundles are for different models: {one}, and {other}.")
+        self._factory_parts = [part for part in self.parts if isinstance(part, Part)]  # without the user's hooks
+        for first, second in combinations({part.shape for part in self._factory_parts}, 2):
+            if first.kind == second.kind or first.n_layers != second.n_layers:
+                raise InputError(f"These bundles are for different models: {first}, and {second}.")
 
     def __len__(self) -> int:
         return len(self._bare)
@@ -73,9 +75,9 @@ class Bundle(Sequence[Hook]):
                 part, interventions=items, settings=settings | {"scale": settings.get("scale", 1) * float(factor)}
             )
 
-        if any(item.operator != "add" for item in self.interventions):
-            raise InputError(f"Only additive steering can be scaled, and this bundle holds more: {self!r}")
-        return Bundle([scaled(part) for part in self._steering("be scaled")])
+        if not all(item.operator.scales for item in self.interventions):
+            raise InputError(f"Only additive steering, or an operator with `scales` set, can be scaled; got {self!r}")
+        return Bundle([scaled(part) for part in self.only_steering("be scaled")])
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # or a NumPy number on the left would treat the bundle as an array
@@ -91,14 +93,10 @@ class Bundle(Sequence[Hook]):
 
     def _repr_html_(self) -> str:
         rows = [
-            {
-                **one.site.columns,
-                "operator": one.operator,
-                "alpha": one.coefficient,
-                "norm": one.tensor.norm().item(),
-                "at": one.positions,
-            }
-            for one in self.interventions
+            item.site.columns
+            | {"operator": item.operator.name, "alpha": item.coefficient}
+            | {"norm": item.tensor.norm().item(), "at": item.positions}
+            for item in self.interventions
         ]
         return card(repr(self), pd.DataFrame(rows))
 
@@ -112,10 +110,10 @@ class Bundle(Sequence[Hook]):
 
     @property
     def provenance(self) -> Provenance:
-        """How the vectors of the first of our parts were fitted."""
-        if not self._own_parts():
+        """How the vectors of its first part were fitted."""
+        if not self._factory_parts:
             raise InputError("This bundle holds no vectors.")
-        return self._own_parts()[0].provenance
+        return self._factory_parts[0].provenance
 
     @property
     def model(self) -> ModelInfo:
@@ -126,19 +124,19 @@ class Bundle(Sequence[Hook]):
     @property
     def offsets(self) -> Float[Tensor, "layer head d_head"]:
         """What is added to each head: coefficient times vector, and zero where a head is left alone."""
-        modes = {(item.operator, item.positions, item.site.kind) for item in self.interventions}
-        if len(modes) != 1 or modes.pop()[0] != "add":
+        modes = {(item.positions, item.site.kind) for item in self.interventions}
+        if len(modes) != 1 or not all(item.adds for item in self.interventions):
             raise InputError(
                 "offsets needs a bundle that only adds, in one position mode at one kind of site; see .interventions."
             )
         shape = next(part.shape for part in self.parts if isinstance(part, Steer))
         offsets = torch.zeros(shape.size)
-        for point, own in stack_edits([self.interventions], shape).items():
-            (offsets[point.layer],) = own.popitem()[1]
+        for point, edits in stack_edits([self.interventions], shape).items():
+            (offsets[point.layer],) = edits.popitem()[1]
         return offsets
 
     def check_model(self, lm: ModelAdapter, transfer: bool = False) -> None:
-        for part in self._own_parts():
+        for part in self._factory_parts:
             chosen_on = part.settings.get("chosen_on", {}) if isinstance(part, Steer) else {}
             lm.check_owns(part.provenance, part.shape, transfer or chosen_on.get("fingerprint") == lm.info.fingerprint)
 
@@ -154,7 +152,7 @@ class Bundle(Sequence[Hook]):
         self.check_model(lm, transfer)
         watch = Watch(lm)
         with ExitStack() as stack:
-            if any(part.needs_roles for part in self._own_parts()):
+            if any(part.needs_roles for part in self._factory_parts):
                 stack.enter_context(watch.attached())
             stack.enter_context(model.hooks(fwd_hooks=self._compile(watch.roles)))
             yield model
@@ -168,38 +166,28 @@ class Bundle(Sequence[Hook]):
         return cls.from_stored(*storage.load(path, _KIND))
 
     def to_stored(self) -> tuple[dict[str, Any], storage.Arrays]:
-        parts = self._steering("be saved")
-        record = [
-            {
-                "provenance": part.provenance.model_dump(),
-                "shape": part.shape,
-                "settings": part.settings,
-                "interventions": [
-                    {
-                        "head": item.site,
-                        "coefficient": item.coefficient,
-                        "positions": item.positions,
-                        "operator": item.operator,
-                    }
-                    for item in part.interventions
-                ],
-            }
-            for part in parts
-        ]
-        arrays = {
-            f"vectors.{i}": torch.stack([item.tensor for item in part.interventions]).numpy(force=True)
-            for i, part in enumerate(parts)
-        }
-        return {"parts": record}, arrays
+        parts, arrays = [], {}
+        for i, part in enumerate(self.only_steering("be saved")):
+            items = []
+            for item in part.interventions:
+                operator, held = item.operator.to_stored()
+                placed = {"head": item.site, "coefficient": item.coefficient, "positions": item.positions}
+                items.append(placed | {"operator": operator})
+                arrays |= held
+            arrays[f"vectors.{i}"] = torch.stack([item.tensor for item in part.interventions]).numpy(force=True)
+            source = {"provenance": part.provenance.model_dump(), "shape": part.shape, "settings": part.settings}
+            parts.append(source | {"interventions": items})
+        return {"parts": parts}, arrays
 
     @classmethod
     def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "Bundle":
         parts = []
         for i, part in enumerate(record["parts"]):
-            rows = zip(part["interventions"], torch.from_numpy(arrays[f"vectors.{i}"]), strict=True)
-            shape = Shape(*part["shape"])
-            items = tuple(Intervention(SITES[shape.kind](*item.pop("head")), vector, **item) for item, vector in rows)
-            parts.append(Steer(Provenance(**part["provenance"]), shape, None, items, part["settings"]))
+            shape, items = Shape(*part["shape"]), []
+            for item, vector in zip(part["interventions"], torch.from_numpy(arrays[f"vectors.{i}"]), strict=True):
+                site, operator = SITES[shape.kind](*item["head"]), Operator.from_stored(item["operator"], arrays)
+                items.append(Intervention(site, vector, item["coefficient"], item["positions"], operator))
+            parts.append(Steer(Provenance(**part["provenance"]), shape, None, tuple(items), part["settings"]))
         return Bundle(parts)
 
     @cached_property
@@ -209,10 +197,8 @@ class Bundle(Sequence[Hook]):
     def _compile(self, watch: RoleSource | None) -> list[Hook]:
         return [hook for part in self.parts for hook in (part.hooks(watch) if isinstance(part, Part) else [part])]
 
-    def _own_parts(self) -> list[Steer | Recorder]:
-        return [part for part in self.parts if isinstance(part, Part)]
-
-    def _steering(self, purpose: str) -> list[Steer]:
+    def only_steering(self, purpose: str) -> list[Steer]:
+        """The parts, unless a probe or a user's hook is among them."""
         steering = [part for part in self.parts if isinstance(part, Steer)]
         if len(steering) < len(self.parts):
             raise InputError(f"Only steering can {purpose}, and this bundle holds more: {self!r}")

@@ -1,23 +1,44 @@
 """Hook factories, on whichever kind of site the vectors were fitted."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from isv_lens.analyses.spoof.result import SpoofScores
-from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.interventions import Positions
+from isv_lens.core.operators import Ablate, Operator, as_operator
 from isv_lens.core.sites import Site, SiteLike
 from isv_lens.hooks.bundle import Bundle
 from isv_lens.hooks.parts import Recorder, Steer
 
+if TYPE_CHECKING:
+    from isv_lens.analyses.spoof.result import SpoofScores
+    from isv_lens.analyses.vectors.result import Vectors
+
 Mask = Int[Tensor, "batch pos"] | None
 Ranking = Float[Tensor, "layer head"] | None
 Scaling = Literal["raw", "sigma"]
+
+
+def intervene(
+    vectors: Vectors,
+    sites: SiteLike | Iterable[SiteLike],
+    operator: Operator | str,
+    strength: float = 1.0,
+    *,
+    positions: Positions = "all",
+    attention_mask: Mask = None,
+) -> Bundle:
+    """Apply an `Operator`, or `"add"`, `"ablate"` or `"clamp"`, at each site with its vector. See `steer`."""
+    if isinstance(strength, list | tuple):
+        raise InputError("alpha is one number. For several, add bundles: steer(vectors, a, 1) + steer(vectors, b, -2).")
+    strengths = dict.fromkeys(vectors.shape.heads(sites), strength)
+    return _bundle(vectors, strengths, positions, attention_mask, {}, operator)
 
 
 def steer(
@@ -28,7 +49,7 @@ def steer(
     positions: Positions = "all",
     attention_mask: Mask = None,
 ) -> Bundle:
-    """Add `alpha` times its own vector to each head's output (Sec. 3).
+    """Add `alpha` times each head's vector to its output (Sec. 3).
 
     Args:
         heads: one head, such as `(12, 3)`, or many. For MLP and residual vectors, layers.
@@ -36,9 +57,7 @@ def steer(
             All but the first need `attention_mask`, or a `with bundle.on(model):` block.
         attention_mask: the prompts' mask. In a longer pass, the positions beyond it count as generated.
     """
-    if isinstance(alpha, list | tuple):
-        raise InputError("alpha is one number. For several, add bundles: steer(vectors, a, 1) + steer(vectors, b, -2).")
-    return _steering(vectors, dict.fromkeys(vectors.shape.heads(heads), alpha), positions, attention_mask, {})
+    return intervene(vectors, heads, "add", alpha, positions=positions, attention_mask=attention_mask)
 
 
 def ablate(
@@ -49,12 +68,12 @@ def ablate(
     positions: Positions = "all",
     attention_mask: Mask = None,
 ) -> Bundle:
-    """Project its own vector out of each site.
+    """Project each site's vector out of its activation.
 
     Args:
         every_layer: take one layer's direction out of every layer, as is done with a refusal vector.
     """
-    items = [vectors.intervention(site, 0, positions, "ablate") for site in vectors.shape.heads(heads)]
+    items = [vectors.intervention(site, 0, positions, Ablate()) for site in vectors.shape.heads(heads)]
     if every_layer:
         if vectors.shape.kind == "head" or len(items) > 1:
             raise InputError("every_layer takes one layer of MLP or residual vectors: heads share no space.")
@@ -70,9 +89,8 @@ def clamp(
     positions: Positions = "all",
     attention_mask: Mask = None,
 ) -> Bundle:
-    """Move each site along its own vector until <z, mu> is `value`, on the scale of `vectors.projections`."""
-    items = tuple(vectors.intervention(site, value, positions, "clamp") for site in vectors.shape.heads(heads))
-    return Bundle([Steer(vectors.provenance, vectors.shape, attention_mask, items)])
+    """Move each site along its vector until <z, mu> is `value`, on the scale of `vectors.projections`."""
+    return intervene(vectors, heads, "clamp", value, positions=positions, attention_mask=attention_mask)
 
 
 def iti(
@@ -93,7 +111,7 @@ def iti(
             validation examples along mu.
     """
     coefficients, settings = _iti(vectors, k, alpha, ranking, scaling)
-    return _steering(vectors, coefficients, positions, attention_mask, settings | {"method": "iti"})
+    return _bundle(vectors, coefficients, positions, attention_mask, settings | {"method": "iti"})
 
 
 def iti_rrf(
@@ -118,9 +136,9 @@ def iti_rrf(
             f"{len(missing)} of the top {k} heads were never scored, such as {missing[0]}. "
             f"Score them all with spoof_scores(vectors.top({k}))."
         )
-    coefficients = {head: -own if scores[head].spoof < 0 else own for head, own in coefficients.items()}
+    coefficients = {head: -value if scores[head].spoof < 0 else value for head, value in coefficients.items()}
     settings |= {"method": "iti-rrf", "spoof": scores.settings.model_dump()}
-    return _steering(vectors, coefficients, positions, attention_mask, settings)
+    return _bundle(vectors, coefficients, positions, attention_mask, settings)
 
 
 class Probe(Bundle):
@@ -174,12 +192,13 @@ def _iti(
     return coefficients, {"k": int(k), "alpha": float(alpha), "ranking": ranked_by, "scaling": scaling}
 
 
-def _steering(
+def _bundle(
     vectors: Vectors,
-    coefficients: Mapping[Site, float],
+    strengths: Mapping[Site, float],
     positions: Positions,
     mask: Mask,
     settings: dict[str, Any],
+    operator: Operator | str = "add",
 ) -> Bundle:
-    items = tuple(vectors.intervention(head, alpha, positions) for head, alpha in coefficients.items())
-    return Bundle([Steer(vectors.provenance, vectors.shape, mask, items, settings)])
+    items = (vectors.intervention(site, value, positions, as_operator(operator)) for site, value in strengths.items())
+    return Bundle([Steer(vectors.provenance, vectors.shape, mask, tuple(items), settings)])

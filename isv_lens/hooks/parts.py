@@ -27,12 +27,12 @@ from isv_lens.core.sites import Point, Shape
 Hook = tuple[Any, Callable[..., Any]]  # a name or a filter on names, and the function
 RoleSource = Callable[[int, int], Int[Tensor, "batch pos"]]  # from the batch size and length of a pass
 _WORDS = {"add": ("steer", " by {:+g}"), "ablate": ("ablate", ""), "clamp": ("clamp", " to {:g}")}
-_WAYS_OUT = "Pass attention_mask= to the factory, or run inside `with bundle.on(model):`."
+_HINT = "Pass attention_mask= to the factory, or run inside `with bundle.on(model):`."
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """What one factory call made."""
+    """The result of one factory call: steering, or a recorder."""
 
     provenance: Provenance
     shape: Shape
@@ -85,11 +85,12 @@ class Steer(Part):
             if tensor.device != z.device:  # once, not in every pass
                 edits[step] = tensor.to(z.device)
             if step.positions != "all" and (roles := self._roles(z, watch, may_extend=True)) is None:
-                raise InputError(f"A bare hook cannot tell which positions are {step.positions!r}. {_WAYS_OUT}")
+                raise InputError(f"A bare hook cannot tell which positions are {step.positions!r}. {_HINT}")
         return apply_edits(z, edits, roles)
 
     def __str__(self) -> str:
-        verb, amount = _WORDS[self.interventions[0].operator]
+        name = self.interventions[0].operator.name
+        verb, amount = _WORDS.get(name, (name, " with strength {:g}"))
         items = [f"{item.site}{amount.format(item.coefficient)}" for item in self.interventions]
         more = f" and {len(items) - 4} more" if len(items) > 4 else ""
         where = "/".join(sorted({item.positions for item in self.interventions}))
@@ -113,7 +114,7 @@ class Recorder(Part):
             raise InputError("Nothing is recorded: no pass with this probe has reached all of its heads.")
         device = next(iter(self._latest.values())).device
         by_layer = torch.cat([self._latest[layer].to(device) for layer in self._columns], dim=-1)
-        return by_layer[..., torch.tensor([i for own in self._columns.values() for i in own]).argsort()]
+        return by_layer[..., torch.tensor([i for columns in self._columns.values() for i in columns]).argsort()]
 
     def hooks(self, watch: RoleSource | None) -> list[Hook]:
         return [
@@ -123,7 +124,7 @@ class Recorder(Part):
 
     @cached_property
     def _columns(self) -> dict[int, list[int]]:
-        """For each layer in order, the places of its heads among those asked for."""
+        """For each layer in order, the columns of `values` that its sites fill."""
         columns: dict[int, list[int]] = {}
         for i, site in enumerate(self.readout.sites):
             columns.setdefault(site.layer, []).append(i)
@@ -137,7 +138,7 @@ class Recorder(Part):
         if not self.every_token:
             roles = self._roles(z, watch, may_extend=False)
             if roles is None and len(z) > 1:
-                raise InputError(f"A bare hook cannot tell where each text of a batch ends. {_WAYS_OUT}")
+                raise InputError(f"A bare hook cannot tell where each text of a batch ends. {_HINT}")
             z = z[:, -1] if roles is None else z[torch.arange(len(z)), last_real(roles).to(z.device)]
         columns = self._columns[layer]
         assert self.readout.directions is not None

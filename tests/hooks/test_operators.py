@@ -33,7 +33,15 @@ def test_one_direction_can_leave_every_layer(case):
         isv.ablate(case.vectors, (1, 1), every_layer=True)
 
 
-EDITS = st.tuples(st.integers(0, 1), st.sampled_from(["add", "ablate", "clamp"]), st.sampled_from(["all", "last"]))
+class Bend(isv.Operator):
+    name = "bend"
+
+    def apply(self, z, vector, strength):
+        return z.tanh() + strength * vector
+
+
+OPERATORS = st.sampled_from(["add", "ablate", "clamp", "bend"])
+EDITS = st.tuples(st.integers(0, 1), OPERATORS, st.sampled_from(["all", "last"]))
 
 
 @given(st.lists(st.lists(EDITS, max_size=6), min_size=1, max_size=3))
@@ -44,11 +52,16 @@ def test_stacked_edits_equal_one_edit_after_another(recipes):
         [Intervention(isv.Head(0, head), torch.randn(5), 0.7, where, operator) for head, operator, where in recipe]
         for recipe in recipes
     ]
-    expected = z.clone()
-    for own, steering in zip(expected, steerings, strict=True):
+    expected, unstacked = z.clone(), z.clone()
+    for row, steering in enumerate(steerings):
         for item in steering:
-            for x in own[0 if item.positions == "all" else 1 :, item.site.head]:
-                target = {"add": None, "ablate": 0.0, "clamp": 0.7}[item.operator]
+            at = row, slice(item.positions == "last", None), item.site.head
+            unstacked[at] = item.operator.apply(unstacked[at], item.tensor, item.coefficient)
+            for x in expected[at]:
+                if item.operator.name == "bend":
+                    x.tanh_()
+                target = {"ablate": 0.0, "clamp": 0.7}.get(item.operator.name)
                 x += item.tensor * (0.7 if target is None else (target - x @ item.tensor) / item.tensor.square().sum())
-    found = apply_edits(z, stack_edits(steerings, Shape(1, 2, 5)).get(Point(0), {}), roles)
-    torch.testing.assert_close(found, expected)
+    stacked = apply_edits(z, stack_edits(steerings, Shape(1, 2, 5)).get(Point(0), {}), roles)
+    torch.testing.assert_close(stacked, expected)
+    torch.testing.assert_close(unstacked, expected)

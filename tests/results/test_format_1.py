@@ -35,7 +35,7 @@ def test_the_vectors_scores_and_bundle_still_belong_together():
 def test_residual_vectors_and_a_bundle_with_every_operator_open():
     found, bundle = isv.LayerSearch.load(RUN / "layers"), isv.load_bundle(RUN / "bundles" / "operators")
     assert found.vectors.readers.mu.allclose(isv.Vectors.load(RUN / "vectors").mu)
-    assert [item.operator for item in bundle.interventions] == ["add", "ablate", "clamp"]
+    assert [item.operator.name for item in bundle.interventions] == ["add", "ablate", "clamp"]
     assert all(
         item.tensor.equal(found.vectors.mu[item.site]) and item.site.kind == "resid" for item in bundle.interventions
     )
