@@ -75,7 +75,7 @@ class Bundle(Sequence[Hook]):
                 part, interventions=items, settings=settings | {"scale": settings.get("scale", 1) * float(factor)}
             )
 
-        if not all(item.operator.scales for item in self.interventions):
+        if factor != 1 and not all(item.operator.scales for item in self.interventions):
             raise InputError(f"Only additive steering, or an operator with `scales` set, can be scaled; got {self!r}")
         return Bundle([scaled(part) for part in self.only_steering("be scaled")])
 
