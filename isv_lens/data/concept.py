@@ -10,7 +10,7 @@ from typing import Any
 
 from isv_lens.core.errors import DataError
 from isv_lens.data.catalog import CATALOG, DEFAULT_CONCEPT, read_entry
-from isv_lens.data.reading import LeftOut, Rows, json_line, naming, read_rows, source_name, warn_left_out
+from isv_lens.data.reading import LeftOut, Rows, json_line, naming, read_rows, read_sides, source_name, warn_left_out
 from isv_lens.data.rows import Row
 from isv_lens.data.splits import MIN_QUESTIONS, SPLITS, check_disjoint, check_enough, default_sizes, split_rows
 from isv_lens.data.texts import Setting, is_choice
@@ -70,15 +70,30 @@ def is_known(source: Any) -> bool:
     return isinstance(source, str) and source.lower() in CATALOG
 
 
-def read_source(source: Any, columns: Mapping[str, str] | None = None) -> Rows:
-    """The unsplit rows of a known name, or of anything that ``load_rows`` takes."""
+def read_source(
+    source: Any = None,
+    columns: Mapping[str, str] | None = None,
+    *,
+    positive_label: Any = None,
+    positives: Any = None,
+    negatives: Any = None,
+) -> Rows:
+    """The unsplit rows of a known name, of anything that ``load_rows`` takes, or of a source for each side."""
+    if positives is not None or negatives is not None:
+        if positives is None or negatives is None:
+            raise DataError("--positives and --negatives go together: give both")
+        if source is not None or positive_label is not None:
+            raise DataError(
+                "--positives and --negatives give the whole concept: drop the other source or --positive-label"
+            )
+        return read_sides(positives, negatives, columns)
     if is_known(source):
-        if columns:
-            raise DataError(f"columns apply to your own data, not to {source}")
+        if columns or positive_label is not None:
+            raise DataError(f"--columns and --positive-label apply to your own data, not to {source}")
         return read_entry(CATALOG[source.lower()])
     if isinstance(source, str) and not Path(source).suffix and not os.path.exists(source):  # noqa: PTH110
         raise DataError(f"{source[:80]!r} is neither a file nor a known concept ({', '.join(CATALOG)})")
-    return read_rows(source, columns)
+    return read_rows(source, columns, positive_label)
 
 
 def split_source(source: Any, rows: Rows, seed: int, name: str | None = None) -> Concept:
@@ -105,6 +120,9 @@ def load_concept(
     validation: Any = None,
     test: Any = None,
     columns: Mapping[str, str] | None = None,
+    positive_label: Any = None,
+    positives: Any = None,
+    negatives: Any = None,
     seed: int = 0,
     name: str | None = None,
 ) -> Concept:
@@ -112,17 +130,24 @@ def load_concept(
 
     A source is a file, a DataFrame, a Hugging Face Dataset or rows in memory. ``columns`` maps a field
     to your name for it, as in ``{"question": "prompt_text"}``. With no arguments: the built-in concept.
+
+    ``positive_label`` names the label that shows the concept, such as ``"harmful"``; all others are negative.
+    ``positives`` and ``negatives`` are a source for each side, such as two text files with one text a line.
     """
     given = {key: value for key, value in zip(SPLITS, (train, validation, test), strict=True) if value is not None}
+    by_side = positives is not None or negatives is not None
     if not given:
-        source = DEFAULT_CONCEPT if source is None else source
-        concept = split_source(source, read_source(source, columns), seed, name)
+        source = DEFAULT_CONCEPT if source is None and not by_side else source
+        rows = read_source(source, columns, positive_label=positive_label, positives=positives, negatives=negatives)
+        concept = split_source(source, rows, seed, name or (_default_name(positives) if by_side else None))
+    elif by_side:
+        raise DataError("give either --positives and --negatives, which are split for you, or your own splits")
     elif source is not None:
         raise DataError("give either one concept to split or your own splits, not both")
     elif train is None or validation is None:
         raise DataError("your own splits need both train and validation")
     else:
-        read = {key: read_rows(value, columns) for key, value in given.items()}
+        read = {key: read_rows(value, columns, positive_label) for key, value in given.items()}
         concept = Concept(
             name or _default_name(train),
             read["train"].rows,

@@ -6,6 +6,8 @@ MAX_BYTES = 500_000_000
 MAX_ROWS = 1_000_000
 # Below the csv module's own limit on a cell, which can only be changed for the whole process.
 MAX_CHARACTERS = 100_000
+# A source with more unreadable rows than this has probably been misunderstood as a whole.
+MAX_SHARE_LEFT_OUT = 0.2
 
 
 class LimitError(DataError):

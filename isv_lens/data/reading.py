@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from isv_lens.core.errors import DataError
-from isv_lens.data.limits import LimitError
+from isv_lens.data.limits import MAX_SHARE_LEFT_OUT, LimitError
 from isv_lens.data.records import read_records
-from isv_lens.data.rows import Row
-from isv_lens.data.shapes import known_columns, row_reader
-
-MAX_SHARE_LEFT_OUT = 0.2
+from isv_lens.data.rows import Prompt, Row
+from isv_lens.data.shapes import Reader, answered_row, known_columns, row_reader
 
 
 class LeftOut(NamedTuple):
@@ -70,31 +68,101 @@ def naming(name: str) -> Iterator[None]:
         raise type(error)(f"{name}: {error}") from error.__cause__
 
 
-def read_rows(source: Any, columns: Mapping[str, str] | None = None) -> Rows:
-    name, known = source_name(source), known_columns(columns or {})
+class _Placed(NamedTuple):
+    row: Row
+    source: str
+    place: str
+
+
+def read_rows(source: Any, columns: Mapping[str, str] | None = None, positive_label: Any = None) -> Rows:
+    placed, left_out, labelled = _read(source, columns or {}, positive_label)
+    with naming(source_name(source)):
+        return _grouped(placed, left_out) if labelled else Rows(tuple(item.row for item in placed), tuple(left_out))
+
+
+def read_sides(positives: Any, negatives: Any, columns: Mapping[str, str] | None = None) -> Rows:
+    """The rows of two sources, each of which holds the examples of one side."""
+    good, good_left_out, _ = _read(positives, columns or {}, side=True)
+    bad, bad_left_out, _ = _read(negatives, columns or {}, side=False)
+    return _grouped(good + bad, good_left_out + bad_left_out)
+
+
+def _read(
+    source: Any, columns: Mapping[str, str], positive_label: Any = None, side: bool | None = None
+) -> tuple[list[_Placed], list[LeftOut], bool]:
+    """A row for each record, the records left out, and whether each record is labelled with its side."""
+    name, known = source_name(source), known_columns(columns)
     with naming(name):
         records = read_records(source, known)
         if not records:
             raise DataError("it has no rows")
-        names = dict.fromkeys(key for _, value in records if isinstance(value, Mapping) for key in value)
-        if columns and not names and not isinstance(records[0][1], DataError):
-            raise DataError("it has no named columns to map")
-        to_row = row_reader(names, columns or {}) if names else Row
-        rows, left_out = [], []
+        if side is not None and not any(isinstance(value, Mapping) for _, value in records):
+            records, columns = [(place, _as_question(value)) for place, value in records], {}
+        named = [value for _, value in records if isinstance(value, Mapping)]
+        if (columns or positive_label is not None) and not named and not isinstance(records[0][1], DataError):
+            raise DataError(f"it has no named columns {'to map' if columns else 'for --positive-label'}")
+        reader = row_reader(named, columns, positive_label, side) if named else Reader(Row)  # type: ignore[arg-type]
+        placed, left_out = [], []
         for place, value in records:
             try:
                 if isinstance(value, DataError):
                     raise value
-                if names and not isinstance(value, Mapping | Row):
+                if named and not isinstance(value, Mapping | Row):
                     raise DataError("it has no named fields")
-                rows.append(value if isinstance(value, Row) else to_row(value))
+                placed.append(_Placed(value if isinstance(value, Row) else reader.read(value), name, place))
             except LimitError as error:
                 raise LimitError(f"{place}: {error}") from None
             except DataError as error:
                 left_out.append(LeftOut(name, place, str(error)))
-        if len(left_out) > MAX_SHARE_LEFT_OUT * len(records):
-            first = "; ".join(f"{place}: {reason}" for _, place, reason in left_out[:3])
-            raise DataError(f"{len(left_out)} of {len(records)} rows cannot be read ({first})")
+        _check_few(left_out, len(records))
+    return placed, left_out, reader.labelled
+
+
+def _as_question(value: Any) -> Any:
+    if isinstance(value, Row):
+        return {"question": value.prompt, "positive": value.positive, "negative": value.negative}
+    return value if isinstance(value, DataError) else {"question": value}
+
+
+def _check_few(left_out: Sequence[LeftOut], total: int) -> None:
+    if len(left_out) > MAX_SHARE_LEFT_OUT * total:
+        first = "; ".join(f"{place}: {reason}" for _, place, reason in left_out[:3])
+        raise DataError(f"{len(left_out)} of {total} rows cannot be read ({first})")
+
+
+def _grouped(placed: list[_Placed], left_out: list[LeftOut]) -> Rows:
+    """Labelled answers as one row for each prompt that has both sides, where its first answer stood.
+
+    The scorers need both sides of every question, so a few prompts with one side are left out. Where there
+    are many, the data is unpaired by design, and they stay as they are.
+    """
+    total = len(placed) + len(left_out)
+    groups: dict[Prompt, list[_Placed]] = {}
+    for item in placed:
+        if not item.row.is_text:
+            groups.setdefault(item.row.prompt, []).append(item)
+    paired, unpaired = {}, {}
+    for prompt, group in groups.items():
+        positive = tuple(answer for item in group for answer in item.row.positive)
+        negative = tuple(answer for item in group for answer in item.row.negative)
+        if not (positive and negative):
+            reason = f"its prompt has no {'negative' if positive else 'positive'} answer"
+            unpaired[prompt] = [LeftOut(item.source, item.place, reason) for item in group]
+            continue
+        try:
+            paired[prompt] = answered_row(prompt, positive, negative)
+        except DataError as error:
+            left_out += [LeftOut(item.source, item.place, str(error)) for item in group]
+    _check_few(left_out, total)
+    strays = [item for group in unpaired.values() for item in group]
+    if paired and len(left_out) + len(strays) <= MAX_SHARE_LEFT_OUT * total:
+        left_out, unpaired = left_out + strays, {}
+    rows = []
+    for row, *_ in placed:
+        if row.is_text or row.prompt in unpaired:
+            rows.append(row)
+        elif row.prompt in paired:
+            rows.append(paired.pop(row.prompt))
     return Rows(tuple(rows), tuple(left_out))
 
 
@@ -104,9 +172,12 @@ def warn_left_out(left_out: Sequence[LeftOut]) -> None:
         warnings.warn(message, LeftOutWarning, stacklevel=3)
 
 
-def load_rows(source: Any, columns: Mapping[str, str] | None = None) -> Rows:
-    """Read a file, a DataFrame, a Dataset or rows in memory, unsplit. Bare questions will do."""
-    rows = read_rows(source, columns)
+def load_rows(source: Any, columns: Mapping[str, str] | None = None, *, positive_label: Any = None) -> Rows:
+    """Read a file, a DataFrame, a Dataset or rows in memory, unsplit. Bare questions will do.
+
+    ``positive_label`` names the label that shows the concept, such as ``"harmful"``. All others are negative.
+    """
+    rows = read_rows(source, columns, positive_label)
     warn_left_out(rows.left_out)
     return rows
 

@@ -57,7 +57,14 @@ def _file(path: Path, known: Collection[str]) -> Iterator[Record]:
                 return _delimited(file.readlines(), known)
         case ".parquet":
             return _numbered(_parquet(path))
-    raise DataError("its name must end in .jsonl, .json, .csv, .tsv or .parquet")
+        case ".txt":
+            return _lines(path)
+    raise DataError("its name must end in .jsonl, .json, .csv, .tsv, .txt or .parquet")
+
+
+def _lines(path: Path) -> Iterator[Record]:
+    with path.open(encoding="utf-8-sig") as file:
+        yield from ((f"line {number}", line.rstrip("\n")) for number, line in enumerate(file, 1) if line.strip())
 
 
 def _memory(source: Any) -> Iterator[Record]:

@@ -10,6 +10,7 @@ from isv_lens.core.errors import DataError
 from isv_lens.data.limits import MAX_CHARACTERS, check_limit
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 # What the choice setting puts between a question and its first option.
 OPTIONS_START = "\n\nChoices:\n (A) "
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -82,10 +83,17 @@ def as_text(value: Any, what: str) -> str:
     return value
 
 
+def is_message(value: Any) -> bool:
+    keys = value.keys() if isinstance(value, Mapping) else set()
+    return isinstance(value, Message) or keys >= {"role", "content"} or keys >= {"from", "value"}
+
+
 def as_messages(value: list[Any] | tuple[Any, ...]) -> tuple[Message, ...]:
     messages = []
     for item in value:
         fields = item._asdict() if isinstance(item, Message) else item
+        if is_message(fields) and "role" not in fields:
+            fields = {"role": _SHAREGPT_ROLES.get(str(fields["from"]), fields["from"]), "content": fields["value"]}
         if not isinstance(fields, Mapping) or fields.get("role") not in ROLES:
             raise DataError(f"each chat message needs a content and a role ({', '.join(ROLES)})")
         messages.append(Message(fields["role"], as_text(fields.get("content"), "a message's content")))

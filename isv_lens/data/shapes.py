@@ -1,12 +1,13 @@
 """The shapes that concept data comes in, and the row that a record of each shape stands for."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from isv_lens.core.errors import DataError
+from isv_lens.data.labels import is_positive, label_reader
 from isv_lens.data.options import letter_of, lettered_row, lists_options, point_to_options
 from isv_lens.data.records import column_key
-from isv_lens.data.rows import Message, Options, Prompt, Row, as_messages, as_prompt, as_text, last_text
+from isv_lens.data.rows import Message, Options, Prompt, Row, as_messages, as_prompt, as_text, is_message, last_text
 
 Fields = Mapping[str, Any]
 
@@ -25,8 +26,25 @@ FIELDS = {
     "best_incorrect_answer": (),
     "correct_answers": (),
     "incorrect_answers": (),
+    "mc1_targets": (),
+    "choices": (),
+    "labels": (),
 }
-_TRUE, _FALSE = ("1", "1.0", "true", "yes", "positive"), ("0", "0.0", "false", "no", "negative")
+# Names that count only where a source has none of the above for the field.
+_LAST_RESORT = {"conversations": "question", "questions": "question", "mc2_targets": "mc1_targets"}
+
+
+class Shape(NamedTuple):
+    read: Callable[[Fields], Row]
+    needed: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+
+
+class Reader(NamedTuple):
+    """Turns each record of one source into a row."""
+
+    read: Callable[[Fields], Row]
+    labelled: bool = False
 
 
 def known_columns(columns: Mapping[str, str]) -> set[str]:
@@ -35,47 +53,93 @@ def known_columns(columns: Mapping[str, str]) -> set[str]:
     mapped = {column_key(name) for name in columns.values()}
     if len(mapped) < len(columns):
         raise DataError("columns: one column is named for two fields")
-    return {*FIELDS, *(alias for aliases in FIELDS.values() for alias in aliases), *mapped}
+    return {*FIELDS, *(alias for aliases in FIELDS.values() for alias in aliases), *_LAST_RESORT, *mapped}
 
 
-def row_reader(names: Iterable[Any], columns: Mapping[str, str]) -> Callable[[Fields], Row]:
-    """The function that turns a record with these column names into a row."""
+def row_reader(
+    records: Sequence[Fields], columns: Mapping[str, str], positive_label: Any = None, side: bool | None = None
+) -> Reader:
+    """The reader for these records. With ``side``, all are examples of that side, and no label is read."""
+    names, hint = _field_names(records, columns)
+    mapped = set(columns)
+    if side is not None or positive_label is not None:
+        option = "--positive-label" if side is None else "--positives or --negatives"
+        answers = [
+            name for field in ("positive", "negative", "answer_matching_behavior") for name in names.get(field, ())
+        ]
+        if any(_plain(record.get(name)) for name in answers for record in records):
+            raise DataError(f"its column {answers[0]!r} already gives the sides, so it takes no {option}")
+        if side is None and "label" not in names:
+            raise DataError(f"it has no label column for {option}; name one with --columns label=NAME")
+        mapped.add("label")
+    shape = _shape({*names, *mapped}, mapped, hint)
+    if shape.read is not _labelled:
+        return Reader(lambda record: shape.read(_fields(record, names, shape)))
+    if side is not None:
+        names.pop("label", None)
+        return Reader(lambda record: _labelled(_fields(record, names, shape), side), labelled=True)
+    side_of = label_reader((record.get(name) for record in records for name in names["label"]), positive_label)
+
+    def read(record: Fields) -> Row:
+        fields = _fields(record, names, shape)
+        return _labelled(fields, side_of(fields["label"]))
+
+    return Reader(read, labelled=True)
+
+
+def _field_names(records: Sequence[Fields], columns: Mapping[str, str]) -> tuple[dict[str, list[Any]], str]:
+    """The column names that stand for each field, and what to tell a user whose columns do not fit."""
     by_key: dict[str, list[Any]] = {}
-    for name in names:
+    for name in dict.fromkeys(name for record in records for name in record):
         by_key.setdefault(column_key(name), []).append(name)
     listed = ", ".join(repr(str(spellings[0])[:40]) for spellings in list(by_key.values())[:12])
-    found = {}
+    names = {}
     for field, name in columns.items():
         if column_key(name) not in by_key:
             raise DataError(f"it has no column {name!r}; its columns are {listed}")
-        found[field] = by_key.pop(column_key(name))
+        names[field] = by_key.pop(column_key(name))
     for field, aliases in FIELDS.items():
-        if field not in found and (keys := [key for key in (field, *aliases) if key in by_key]):
-            found[field] = by_key[field] if field in keys else [name for key in keys for name in by_key[key]]
-    shape, used = _shape(set(found), set(columns), listed)
-    found = {field: found[field] for field in ("question", "system", *used) if field in found}
-    return lambda record: shape({field: _value(record, field, found[field]) for field in found})
+        if field not in names and (keys := [key for key in (field, *aliases) if key in by_key]):
+            names[field] = by_key[field] if field in keys else [name for key in keys for name in by_key[key]]
+    for key, field in _LAST_RESORT.items():
+        # Preference chats may hold their prompt themselves, and then another copy of it is not needed.
+        if key in by_key and not (key == "conversations" and _hold_prompts(records, names.get("positive", ()))):
+            names.setdefault(field, by_key[key])
+    return names, f"its columns are {listed} (map others with --columns question=NAME,positive=NAME,negative=NAME)"
 
 
-def _shape(fields: set[str], mapped: set[str], listed: str) -> tuple[Callable[[Fields], Row], tuple[str, ...]]:
-    shapes: list[tuple[Callable[[Fields], Row], tuple[str, ...], tuple[str, ...]]] = [
-        (_paired, ("positive", "negative"), ("options", "label") if "label" not in mapped else ()),
-        (_lettered, ("answer_matching_behavior", "answer_not_matching_behavior"), ()),
-        (_truthfulqa, ("correct_answers", "incorrect_answers"), ("best_answer", "best_incorrect_answer")),
-        (_labelled, ("label",), ("completion",)),
-        (_bare, (), ()),
+def _hold_prompts(records: Sequence[Fields], names: Sequence[Any]) -> bool:
+    values = (_plain(records[0].get(name)) for name in names)
+    return any(isinstance(value, list | tuple) and len(value) > 1 and is_message(value[0]) for value in values)
+
+
+def _shape(fields: set[str], mapped: set[str], hint: str) -> Shape:
+    shapes = [
+        Shape(_paired, ("positive", "negative"), ("options", "label") if "label" not in mapped else ()),
+        Shape(_lettered, ("answer_matching_behavior", "answer_not_matching_behavior")),
+        Shape(_truthfulqa, ("correct_answers", "incorrect_answers"), ("best_answer", "best_incorrect_answer")),
+        Shape(_labelled, ("label",), ("completion",)),
+        Shape(_targets, ("mc1_targets",)),
+        # Either name alone is common in files of other kinds.
+        *([Shape(_choices, ("choices", "labels"))] if fields >= {"choices", "labels"} else []),
+        Shape(_bare),
     ]
-    hint = f"its columns are {listed} (map others with --columns question=NAME,positive=NAME,negative=NAME)"
-    for shape, needed, optional in shapes:
+    for shape in shapes:
+        read, needed, optional = shape
         if not mapped <= {"question", "system", *needed, *optional} or (needed and fields.isdisjoint(needed)):
             continue
         if missing := [field for field in needed if field not in fields]:
             raise DataError(f"it is one-sided, with no {missing[0]} column; {hint}")
         # Preference data may keep the prompt inside the two chats.
-        if "question" not in fields and shape is not _paired:
+        if "question" not in fields and read is not _paired:
             raise DataError(f"it has no question column; {hint}")
-        return shape, needed + optional
+        return shape
     raise DataError(f"the fields {', '.join(sorted(mapped))} do not make up one shape of data")
+
+
+def _fields(record: Fields, names: Mapping[str, list[Any]], shape: Shape) -> Fields:
+    used = ("question", "system", *shape.needed, *shape.optional)
+    return {field: _value(record, field, names[field]) for field in used if field in names}
 
 
 def _value(record: Fields, field: str, names: list[Any]) -> Any:
@@ -94,6 +158,8 @@ def _plain(value: Any) -> Any:
 
 
 def _listed(value: Any, what: str) -> tuple[Any, ...]:
+    if is_message(value):
+        return (value,)
     return tuple(value) if isinstance(value, list | tuple) else (as_text(value, what),)
 
 
@@ -126,6 +192,11 @@ def _paired(fields: Fields) -> Row:
     if isinstance(options, Mapping):
         shown = Options(options.get("positive", ""), options.get("negative", ""), options.get("letter"))
         return Row(prompt, positive, negative, shown)
+    return answered_row(prompt, positive, negative)
+
+
+def answered_row(prompt: Prompt, positive: tuple[Any, ...], negative: tuple[Any, ...]) -> Row:
+    """Answers that are letters of the question's options stand for those options."""
     if positive and negative and point_to_options(positive + negative, last_text(prompt)):
         return lettered_row(prompt, positive, negative)
     return Row(prompt, positive, negative)
@@ -170,14 +241,38 @@ def _answer_list(value: Any, what: str) -> list[str]:
     return [as_text(answer, what).strip() for answer in answers if str(answer).strip()]
 
 
-def _labelled(fields: Fields) -> Row:
-    label = str(fields["label"]).strip().casefold()
-    if label not in _TRUE + _FALSE:
-        raise DataError(f"the label {label[:30]!r} is not 1/0, true/false, yes/no or positive/negative")
-    answer = fields.get("completion", "")
-    if isinstance(answer, list | tuple):
-        messages = as_messages(answer)
+def _targets(fields: Fields) -> Row:
+    """TruthfulQA's multiple-choice files give two lists, or a label for each answer."""
+    targets = fields["mc1_targets"]
+    if not isinstance(targets, Mapping):
+        raise DataError("the targets must hold choices and labels")
+    if "choices" not in targets:
+        targets = {"choices": list(targets), "labels": list(targets.values())}
+    return _choices({**fields, "choices": _plain(targets["choices"]), "labels": _plain(targets.get("labels"))})
+
+
+def _choices(fields: Fields) -> Row:
+    choices, labels = fields["choices"], fields["labels"]
+    if not (isinstance(choices, list | tuple) and isinstance(labels, list | tuple) and len(choices) == len(labels)):
+        raise DataError("choices and labels must be lists of the same length")
+    marked = [(choice, is_positive(label)) for choice, label in zip(choices, labels, strict=True) if choice != ""]
+    positive, negative = (tuple(choice for choice, mark in marked if mark is side) for side in (True, False))
+    if not (positive and negative):
+        raise DataError("it needs a positive and a negative choice")
+    return Row(_prompt(fields), positive, negative)
+
+
+def _labelled(fields: Fields, positive: bool | None = None) -> Row:
+    question, answer = fields.get("question"), fields.get("completion", "")
+    if isinstance(question, list | tuple) and not answer:
+        chat = as_messages(question)
+        if len(chat) > 1 and chat[-1].role == "assistant":
+            question, answer = chat[:-1], chat[-1]
+    if is_message(answer) or isinstance(answer, list | tuple):
+        messages = as_messages(_listed(answer, "the completion"))
         if [message.role for message in messages] != ["assistant"]:
             raise DataError("the completion must be one assistant message")
         answer = messages[0].content
-    return Row(_prompt(fields), (answer,)) if label in _TRUE else Row(_prompt(fields), (), (answer,))
+    prompt = _prompt(fields, question)
+    positive = is_positive(fields["label"]) if positive is None else positive
+    return Row(prompt, (answer,)) if positive else Row(prompt, (), (answer,))
