@@ -12,15 +12,19 @@ from typing import Any, Literal, NamedTuple
 from isv_lens.core.errors import InputError
 
 Kind = Literal["head", "mlp", "resid"]  # in the order in which a layer computes them, which is also how they sort
-_HOOKS = {"head": "attn.hook_z", "mlp": "hook_mlp_out", "resid": "hook_resid_post"}
+# The residual stream as one reader gets it, ahead of any norm. For q it has a copy for each head, and for k and v a
+# copy for each key-value head. These are points that the engine can edit and read, but no vectors are fitted there.
+Input = Literal["q", "k", "v", "mlp_in"]
+_HOOKS = {"head": "attn.hook_z", "mlp": "hook_mlp_out", "resid": "hook_resid_post", "mlp_in": "hook_mlp_in"}
+_HOOKS |= {kind: f"hook_{kind}_input" for kind in "qkv"}
 _TITLES = {"head": "Head", "mlp": "MLP", "resid": "Residual"}
 
 
 class Point(NamedTuple):
-    """One hook point. Points sort as they are computed."""
+    """One hook point. Those of sites sort as they are computed."""
 
     layer: int
-    kind: Kind = "head"
+    kind: Kind | Input = "head"
 
     @property
     def name(self) -> str:

@@ -1,7 +1,8 @@
 """Running a model over many texts: read, differentiate, patch, generate."""
 
 from isv_lens.engine.decoding import Request, Sampling, decode
+from isv_lens.engine.passes import Output, Pass
 from isv_lens.engine.patching import Patcher
-from isv_lens.engine.runner import BatchRunner
+from isv_lens.engine.runner import BatchRunner, answer_slopes
 
-__all__ = ["BatchRunner", "Patcher", "Request", "Sampling", "decode"]
+__all__ = ["BatchRunner", "Output", "Pass", "Patcher", "Request", "Sampling", "answer_slopes", "decode"]

@@ -11,11 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from isv_lens.core.errors import InputError, ModelError, NumericalError, SlowRouteWarning, first_line
-from isv_lens.core.interventions import Intervention, Readout
-from isv_lens.core.sites import Kind
+from isv_lens.core.sites import Input, Kind, Point
 from isv_lens.engine.packing import Layout, pack
 from isv_lens.engine.passes import Pass
-from isv_lens.engine.routes import PackedRoute, PaddedRoute, Route
+from isv_lens.engine.routes import PackedRoute, PaddedRoute, Route, resume
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.agreement import agree
 from isv_lens.models.chat import Text
@@ -34,7 +33,7 @@ class _Verdict:
 _verdicts: WeakKeyDictionary[Any, dict[str, _Verdict]] = WeakKeyDictionary()
 
 
-def choose_route(lm: ModelAdapter, texts: Sequence[Text], kind: Kind = "head") -> Route:
+def choose_route(lm: ModelAdapter, texts: Sequence[Text], kind: Kind | Input = "head") -> Route:
     plain = PaddedRoute(lm)
     longest = max(texts, key=lambda text: len(text.tokens))
 
@@ -104,20 +103,23 @@ def _unfit(lm: ModelAdapter) -> str | None:
     return None
 
 
-def _trial(lm: ModelAdapter, route: Route, text: Text, kind: Kind) -> Float[Tensor, "text layer width"]:
+def _trial(lm: ModelAdapter, route: Route, text: Text, kind: Kind | Input) -> Float[Tensor, "text layer width"]:
     """Every layer's sites of one kind on a small tree around `text`, steered and resumed at a middle layer."""
-    tokens, shape = text.tokens, lm.grid(kind)
+    tokens = text.tokens
     fork = max(1, min(len(tokens) // 2, 16))
     ending = tokens[max(fork, len(tokens) - 8) :]
     texts = [Text(tokens), Text(tokens[:fork], ending[:-1]), Text(tokens[:fork] + ending)]
-    middle = shape.n_layers // 2
-    readout = Readout(shape.all_heads()[middle * shape.n_heads :])
-    steering = [Intervention(readout.sites[0], torch.linspace(-1, 1, shape.d_head), 0.5)]
-    found = torch.empty(len(texts), len(readout.sites), shape.d_head)
+    middle = lm.shape.n_layers // 2
+    points = [Point(layer, kind) for layer in range(middle, lm.shape.n_layers)]
+    values = {}
     layout = Layout.TREE if route.packs else Layout.ROWS
     for batch in pack(texts, range(len(texts)), layout, len(tokens) + 16, lm.device):
-        start = route.advance(batch, None, middle) if middle else None
-        found[batch.texts] = Pass(route, lm.shape, texts, batch, start).read(readout, [steering])[0].cpu()
+        step = Pass(route, batch, resume(route, batch, middle))
+        last = step.pick(batch.index([path[-1] for path in batch.paths]))
+        edits = {points[0]: lambda z: z + torch.linspace(-0.5, 0.5, z.shape[-1]).to(z)}
+        reads = step.run(edits, dict.fromkeys(points, last)).reads
+        values |= dict(zip(batch.texts, torch.stack(list(reads.values()), dim=2)[0].flatten(2).cpu(), strict=True))
+    result = torch.stack([values[i] for i in range(len(texts))])
     if isinstance(route, PaddedRoute) and not route.resumes:
-        check_finite(found, lm)
-    return found.view(len(texts), -1, shape.n_heads * shape.d_head)
+        check_finite(result, lm)
+    return result

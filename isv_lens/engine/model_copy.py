@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from isv_lens.core.interventions import on_grid
 from isv_lens.core.sites import EMBEDDING, Point
@@ -37,33 +38,42 @@ class ModelCopy:
     @contextmanager
     def hooked(self, hooks: Mapping[Point, ZHook]) -> Iterator[None]:
         """Apply each hook where the bridge has its hook point. `hook_z` is the input of the output projection."""
-        heads = self._lm.shape.size[1:]
-
-        def on_input(hook: ZHook, _: nn.Module, args: tuple[Tensor]) -> Tensor:
-            return hook(args[0].unflatten(-1, heads)).flatten(-2)
-
-        def on_output(hook: ZHook, _: nn.Module, args: Any, output: Tensor) -> Tensor | None:
-            return on_grid(hook, output)
-
         with ExitStack() as stack:
             for point, hook in hooks.items():
-                module = self._module(point)
-                if point.kind == "head":
-                    stack.enter_context(module.register_forward_pre_hook(partial(on_input, hook)))
-                else:
-                    stack.enter_context(module.register_forward_hook(partial(on_output, hook)))
+                for handle in self._register(point, hook):
+                    stack.enter_context(handle)
             yield
+
+    def _register(self, point: Point, hook: ZHook) -> Iterator[RemovableHandle]:
+        module, d_head = self._module(point), self._lm.shape.d_head
+        if point.kind == "head":
+            yield module.register_forward_pre_hook(
+                lambda _, args: hook(args[0].unflatten(-1, (-1, d_head))).flatten(-2)
+            )
+        elif point.kind == "mlp_in":
+            yield module.register_forward_pre_hook(lambda _, args: (on_grid(hook, args[0]), *args[1:]))
+        elif point.kind in ("mlp", "resid"):
+            yield module.register_forward_hook(lambda _, args, output: on_grid(hook, output))
+        else:
+            norm = self._copy_of(self._lm.model.blocks[point.layer].submodules.get("ln1"))
+            yield from _fork_input(module, norm, hook, d_head)
 
     def _module(self, point: Point) -> nn.Module:
         if point not in self._modules:
             part = self._lm.model.blocks[point.layer]
-            if point.kind == "head":
-                part = part.attn.o
-            elif point.kind == "mlp":  # the MLP itself, or a norm after it
+            if point.kind == "mlp":  # the MLP itself, or a norm after it
                 target = self._lm.model.hook_dict[point.name]
                 part = next(inner for inner in part.modules() if inner._modules.get("hook_out") is target)
-            self._modules[point] = self._copies[id(unwrapped(part))]
+            elif point.kind == "mlp_in":
+                part = part.mlp if part.mlp_reads_resid_directly else part.ln2
+            elif point.kind != "resid":
+                part = getattr(part.attn, "o" if point.kind == "head" else point.kind)
+            self._modules[point] = self._copy_of(part)
         return self._modules[point]
+
+    def _copy_of(self, part: nn.Module | None) -> Any:
+        """None for a part that the bridge made itself, such as the q of a fused qkv."""
+        return None if part is None else self._copies.get(id(unwrapped(part)))
 
     def logits_at(self, tokens: Int[Tensor, " n"]) -> AbstractContextManager[Any]:
         """Compute logits for these tokens alone. `logits_to_keep` would fail on a model spread over devices."""
@@ -83,6 +93,21 @@ class ModelCopy:
                 attributes.pop("forward", None)
                 if forward is not None:  # accelerate's, on a model that is spread over devices
                     attributes["forward"] = forward
+
+
+def _fork_input(projection: Any, norm: nn.Module | None, hook: ZHook, d_head: int) -> Iterator[RemovableHandle]:
+    """Give each head of a q, k or v projection its own copy of the residual stream, which `hook` sees."""
+    if type(projection) is not nn.Linear:
+        raise NotImplementedError("its q, k and v are fused or quantised")
+    weight, residuals = projection.weight.unflatten(0, (-1, d_head)), []
+
+    def project(*_: Any) -> Tensor:
+        x = hook(residuals.pop()[:, :, None].expand(-1, -1, len(weight), -1))
+        y = torch.einsum("bthm,hdm->bthd", norm.forward(x) if norm else x, weight).flatten(-2)
+        return y if projection.bias is None else y + projection.bias
+
+    yield (norm or projection).register_forward_pre_hook(lambda _, args: residuals.append(args[0]))
+    yield projection.register_forward_hook(project)
 
 
 def _faster_as_convolution(module: nn.Module) -> bool:

@@ -31,6 +31,7 @@ class Batch:
     positions: Int[Tensor, " token"]
     roles: Int[Tensor, " token"]
     paths: list[list[int]]  # where each text's tokens are in the list
+    answers: list[tuple[int, ...]]
     cache: dict[Any, Any] = field(default_factory=dict)  # what is derived from the layout, and can be made again
 
     def index(self, values: Any) -> Tensor:
@@ -49,7 +50,7 @@ def pack(
     # A token's role and mark decide what is done to it. So texts share a token only where those agree too.
     keys = {i: _key(texts[i], marks[i] if marks else [0] * len(texts[i].tokens)) for i in members}
     order = sorted(members, key=(lambda i: -len(keys[i])) if layout is Layout.ROWS else keys.__getitem__)
-    return [_lay_out(group, keys, layout, device) for group in _groups(order, keys, layout, budget)]
+    return [_lay_out(texts, group, keys, layout, device) for group in _groups(order, keys, layout, budget)]
 
 
 Key = list[tuple[int, int, int]]
@@ -84,7 +85,9 @@ def _groups(order: list[int], keys: dict[int, Key], layout: Layout, budget: int)
         yield group
 
 
-def _lay_out(group: list[int], keys: dict[int, Key], layout: Layout, device: torch.device) -> Batch:
+def _lay_out(
+    texts: Sequence[Text], group: list[int], keys: dict[int, Key], layout: Layout, device: torch.device
+) -> Batch:
     cells: list[tuple[int, int, int]] = []  # token, role, position
     paths: list[list[int]] = []
     before: Key = []
@@ -98,4 +101,5 @@ def _lay_out(group: list[int], keys: dict[int, Key], layout: Layout, device: tor
         cells += [(*key[position][:2], position) for position in range(shared, len(key))]
         before = key
     tokens, roles, positions = torch.tensor(cells, device=device).T.contiguous()
-    return Batch(group, len(group) if layout is Layout.ROWS else 1, tokens, positions, roles, paths)
+    n_rows = len(group) if layout is Layout.ROWS else 1
+    return Batch(group, n_rows, tokens, positions, roles, paths, [texts[i].answer for i in group])

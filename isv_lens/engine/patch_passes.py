@@ -17,9 +17,10 @@ from torch import Tensor
 
 from isv_lens.core.sites import EMBEDDING, Point, Shape
 from isv_lens.engine.contrasts import Contrast, Patch, Target
+from isv_lens.engine.measurements import Targets
 from isv_lens.engine.packing import Batch, Layout, Marks, pack
-from isv_lens.engine.passes import log_probs_of
-from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, Route, Stop, resume, until_stop
+from isv_lens.engine.passes import Pass
+from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, Route, resume
 from isv_lens.models.chat import Text
 
 T = TypeVar("T")
@@ -49,33 +50,11 @@ class Item:
 
 
 @dataclass(frozen=True)
-class _Metric:
-    """Where a batch's targets are predicted, and how they add up to each text's part of the metric."""
-
-    batch: Batch
-    at: Int[Tensor, " row"]
-    rows: Int[Tensor, " target"]
-    tokens: Int[Tensor, " target"]
-    weights: Float[Tensor, "target text"]
-
-    @classmethod
-    def of(cls, batch: Batch, paths: Sequence[Sequence[int]], items: Sequence[Item]) -> "_Metric":
-        targets = [(path, target) for path, item in zip(paths, items, strict=True) for target in item.targets]
-        at, rows = np.unique([path[target.position] for path, target in targets], return_inverse=True)
-        weights = torch.block_diag(*(torch.tensor([[target.weight] for target in item.targets]) for item in items))
-        tokens = batch.index([target.token for _, target in targets])
-        return cls(batch, batch.index(at), batch.index(rows), tokens, weights.to(batch.tokens.device))
-
-    def __call__(self, route: Route, start: Checkpoint | None, hooks: Hooks) -> Float[Tensor, " text"]:
-        logits = route.logits(self.batch, start, 1, hooks, self.at).to(self.at.device)
-        return log_probs_of(logits, self.rows, self.tokens)[0] @ self.weights
-
-
-@dataclass(frozen=True)
 class _Branches:
     """A batch with a branch of every text for each of several spans."""
 
-    metric: _Metric
+    batch: Batch
+    targets: Targets
     origin: Int[Tensor, " token"]  # each token's place in the batch without branches
     # Which tokens are overwritten, from which of the clean batch's, and in which branch.
     written: Int[Tensor, " edit"]
@@ -91,11 +70,13 @@ class PatchPass:
     width: int  # of the embeddings
 
     def metrics(self) -> Float[Tensor, "2 text"]:
-        clean = _Metric.of(*self._clean(), self._items)
-        return torch.stack([clean(self.route, None, NO_HOOKS), self._metric()(self.route, None, self._noise())])
+        runs = [(*self._clean(), NO_HOOKS), (self.batch, self.batch.paths, self._noise())]
+        return torch.stack(
+            [self._metric(batch, _targets(batch, paths, self._items), edits) for batch, paths, edits in runs]
+        )
 
     def patch(self, point: Point, patches: Sequence[Patch], budget: int) -> Float[Tensor, "patch text"]:
-        (clean,) = self._read_clean([point])
+        clean = self._read_clean([point])[point]
         start = resume(self.route, self.batch, point.layer, self._noise())
 
         def run(some: Sequence[Patch]) -> Tensor:
@@ -108,28 +89,27 @@ class PatchPass:
                 return z[0].index_put((written, head), clean[sources, head])[None]
 
             if start is None:
-                return tree.metric(self.route, None, {**self._noise(tree.origin), point: restore})
+                return self._metric(tree.batch, tree.targets, {**self._noise(tree.origin), point: restore})
             residual = start.residual.flatten(0, 1)[tree.origin.to(start.residual.device)]
-            branched = Checkpoint(start.layer, residual.unflatten(0, (tree.metric.batch.n_rows, -1)))
-            return tree.metric(self.route, branched, {point: restore})
+            branched = Checkpoint(start.layer, residual.unflatten(0, (tree.batch.n_rows, -1)))
+            return self._metric(tree.batch, tree.targets, {point: restore}, branched)
 
         return torch.cat([run(some) for some in self._side_by_side(patches, budget)]).view(len(patches), -1)
 
     def attribute(self, grid: Shape) -> Float[Tensor, "layer head span text"]:
         points = [Point(layer, grid.kind) for layer in range(grid.n_layers)]
-        clean, taps = self._read_clean(points), list[Tensor]()
-
-        def tap(z: Tensor) -> Tensor:
-            taps.append(z.view_as(z) if taps else z.detach().requires_grad_())
-            return taps[-1]
-
-        with torch.enable_grad():
-            total = self._metric()(self.route, None, {**self._noise(), **dict.fromkeys(points, tap)}).sum()
-            gradients = torch.autograd.grad(total, taps)
-        sources, members = self._membership()
+        clean, targets = self._read_clean(points), _targets(self.batch, self.batch.paths, self._items)
+        output = Pass(self.route, self.batch).run(
+            self._noise(),
+            dict.fromkeys(points, lambda z: z[0].detach()),
+            logits_at=targets.at,
+            metric=lambda output: targets.log_prob(output.logits).sum(1),
+            wrt=points,
+        )
+        gradients, (sources, members) = next(output.gradients), self._membership()
         products = [
-            ((source[sources.to(z.device)].float() - z[0].float()) * gradient[0].float()).sum(-1).to(members.device)
-            for source, z, gradient in zip(clean, taps, gradients, strict=True)
+            ((clean[p][sources.to(z.device)].float() - z.float()) * gradients[p][0].float()).sum(-1).to(members.device)
+            for p, z in output.reads.items()
         ]
         return torch.einsum("lkh,kst->lhst", torch.stack(products), members)
 
@@ -137,8 +117,10 @@ class PatchPass:
     def _items(self) -> list[Item]:
         return [self.all_items[i] for i in self.batch.texts]
 
-    def _metric(self) -> _Metric:
-        return _Metric.of(self.batch, self.batch.paths, self._items)
+    def _metric(
+        self, batch: Batch, targets: Targets, edits: Hooks, start: Checkpoint | None = None
+    ) -> Float[Tensor, " text"]:
+        return targets.log_prob(Pass(self.route, batch, start).run(edits, logits_at=targets.at).logits)[0]
 
     def _kept(self, key: Any, build: Callable[[], T]) -> T:
         """A layout is the same in every layer."""
@@ -162,17 +144,10 @@ class PatchPass:
 
         return self._kept("clean", build)
 
-    def _read_clean(self, points: Sequence[Point]) -> list[Float[Tensor, "token head width"]]:
-        batch, seen = self._clean()[0], []
-
-        def read(z: Tensor) -> Tensor:
-            seen.append(z[0])
-            if len(seen) == len(points):
-                raise Stop(seen)
-            return z
-
-        start = resume(self.route, batch, points[0].layer)
-        return until_stop(self.route.logits, batch, start, 1, dict.fromkeys(points, read), batch.tokens[:0])
+    def _read_clean(self, points: Sequence[Point]) -> dict[Point, Float[Tensor, "token head width"]]:
+        batch = self._clean()[0]
+        step = Pass(self.route, batch, resume(self.route, batch, points[0].layer))
+        return step.run(reads=dict.fromkeys(points, lambda z: z[0])).reads
 
     def _noise(self, tokens: Int[Tensor, " token"] | slice = slice(None)) -> Hooks:
         """What corrupts the embeddings of the batch's `tokens`, if anything does."""
@@ -222,7 +197,7 @@ class PatchPass:
             edits |= {path[i]: (counterparts[j][i], branch) for i in restored}
         sources, branches = batch.index(list(edits.values())).view(-1, 2).T
         return _Branches(
-            _Metric.of(batch, paths, items), batch.index(origin), batch.index(list(edits)), sources, branches
+            batch, _targets(batch, paths, items), batch.index(origin), batch.index(list(edits)), sources, branches
         )
 
     def _membership(self) -> tuple[Int[Tensor, " token"], Float[Tensor, "token span text"]]:
@@ -236,6 +211,10 @@ class PatchPass:
             for span in range(n_spans):
                 members[[path[i] for i in item.restored(span)], span, j] = 1
         return self.batch.index(sources), torch.from_numpy(members).to(self.batch.tokens.device)
+
+
+def _targets(batch: Batch, paths: Sequence[Sequence[int]], items: Sequence[Item]) -> Targets:
+    return Targets.of(batch, paths, [item.targets for item in items])
 
 
 def _add_noise(

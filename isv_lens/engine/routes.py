@@ -1,7 +1,7 @@
 """The ways to run one batch: packed on the model's copy, or padded through TransformerLens itself."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from isv_lens.core.errors import ModelError, first_line
 from isv_lens.core.interventions import on_grid
 from isv_lens.core.sites import Point
 from isv_lens.engine import tree_attention
@@ -19,6 +20,8 @@ from isv_lens.models.adapter import ModelAdapter
 
 Hooks = Mapping[Point, ZHook]
 NO_HOOKS: Hooks = {}
+# TransformerLens computes these hook points only on request.
+_FLAGS = dict.fromkeys("qkv", "use_split_qkv_input") | {"mlp_in": "use_hook_mlp_in"}
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,14 @@ class Checkpoint:
 
 
 class Stop(Exception):
-    """Raised by a hook that has seen the last thing that is needed. It carries that thing."""
+    """Raised by a hook that has seen the last thing that is needed."""
 
 
 class Route(Protocol):
     """Runs `copies` of a batch side by side. Hooks see `[copy, token, head, d_head]`."""
+
+    @property
+    def lm(self) -> ModelAdapter: ...
 
     @property
     def packs(self) -> bool:
@@ -44,12 +50,7 @@ class Route(Protocol):
         """The checkpoint at `layer`, or None if this route cannot resume."""
 
     def logits(
-        self,
-        batch: Batch,
-        start: Checkpoint | None,
-        copies: int,
-        hooks: Hooks,
-        at: Int[Tensor, " n"],
+        self, batch: Batch, start: Checkpoint | None, copies: int, hooks: Hooks, at: Int[Tensor, " n"]
     ) -> Float[Tensor, "copy n vocab"]:
         """Run to the end, unless a hook raises `Stop`."""
 
@@ -65,36 +66,27 @@ def resume(route: Route, batch: Batch, layer: int, hooks: Hooks = NO_HOOKS) -> C
     return batch.cache[Checkpoint]
 
 
-def until_stop(run: Any, *args: Any) -> Any:
-    try:
-        run(*args)
-    except Stop as stop:
-        return stop.args[0]
-    raise RuntimeError("The pass ended without reaching a layer that was to be read.")
-
-
 class PackedRoute:
     """A prefix tree in one row, fused attention, and no layer below the checkpoint."""
 
     packs = True
 
     def __init__(self, lm: ModelAdapter) -> None:
-        self._copy = ModelCopy(lm, tree_attention.NAME)
+        self.lm, self._copy = lm, ModelCopy(lm, tree_attention.NAME)
 
     def advance(self, batch: Batch, start: Checkpoint | None, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
-        def stop(module: Any, args: Any, output: Tensor) -> None:
-            raise Stop(output)
+        outputs = []
 
-        with self._copy.blocks[layer - 1].register_forward_hook(stop):
-            return Checkpoint(layer, until_stop(self.logits, batch, start, 1, hooks, batch.tokens[:0]))
+        def stop(module: Any, args: Any, output: Tensor) -> None:
+            outputs.append(output)
+            raise Stop
+
+        with self._copy.blocks[layer - 1].register_forward_hook(stop), suppress(Stop):
+            self.logits(batch, start, 1, hooks, batch.tokens[:0])
+        return Checkpoint(layer, outputs[0])
 
     def logits(
-        self,
-        batch: Batch,
-        start: Checkpoint | None,
-        copies: int,
-        hooks: Hooks,
-        at: Int[Tensor, " n"],
+        self, batch: Batch, start: Checkpoint | None, copies: int, hooks: Hooks, at: Int[Tensor, " n"]
     ) -> Float[Tensor, "copy n vocab"]:
         layer, residual = (start.layer, start.residual.expand(copies, -1, -1)) if start else (0, batch.tokens)
         with self._copy.hooked(hooks), self._copy.resumed(layer, residual), self._copy.logits_at(at):
@@ -121,12 +113,7 @@ class PaddedRoute:
             return Checkpoint(layer, self._forward(batch, start, 1, stop_at_layer=layer))
 
     def logits(
-        self,
-        batch: Batch,
-        start: Checkpoint | None,
-        copies: int,
-        hooks: Hooks,
-        at: Int[Tensor, " n"],
+        self, batch: Batch, start: Checkpoint | None, copies: int, hooks: Hooks, at: Int[Tensor, " n"]
     ) -> Float[Tensor, "copy n vocab"]:
         def pick(x: Tensor) -> Tensor:
             return x.reshape(copies, -1, x.shape[-1])[:, at.to(x.device)]
@@ -159,5 +146,13 @@ def model_hooks(lm: ModelAdapter, hooks: Hooks) -> Iterator[None]:
         return on_grid(edit, z)
 
     pairs = [(point.name, partial(call, edit)) for point, edit in hooks.items()]
-    with lm.evaluating(), lm.model.hooks(fwd_hooks=pairs):
-        yield
+    with lm.evaluating(), ExitStack() as stack:
+        for flag in {_FLAGS[point.kind] for point in hooks if point.kind in _FLAGS}:
+            switch, before = getattr(lm.model, f"set_{flag}"), getattr(lm.model.cfg, flag)
+            try:
+                switch(True)
+            except (NotImplementedError, ValueError) as error:
+                raise ModelError(f"This model has no separate inputs for its readers: {first_line(error)}") from error
+            stack.callback(switch, before)
+        with lm.model.hooks(fwd_hooks=pairs):
+            yield

@@ -1,8 +1,8 @@
 """A set of texts, packed once and then read or differentiated under any number of steerings."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Literal, NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -10,11 +10,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from isv_lens.core.interventions import Readout, Steering
-from isv_lens.core.sites import Kind
+from isv_lens.core.sites import Input, Kind, Point
+from isv_lens.engine import measurements
 from isv_lens.engine.budget import token_budget
 from isv_lens.engine.checking import check_finite, choose_route, out_of_memory
 from isv_lens.engine.packing import Batch, Layout, Marks, pack
-from isv_lens.engine.passes import Pass
+from isv_lens.engine.passes import Output, Pass
 from isv_lens.engine.routes import PaddedRoute, Route, resume
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
@@ -33,7 +34,7 @@ class BatchRunner:
     Args:
         batch_tokens: the most tokens in one pass; by default chosen from the device and the model.
         gradients: size the batches for a backward pass.
-        share_prefixes: off, `differentiate` can tell each text's part.
+        share_prefixes: off, `Pass.slopes` can tell each text's part.
         marks: texts share a token only where these agree.
         fill: the share of the budget that a batch takes, where its passes need room to branch.
     """
@@ -52,7 +53,7 @@ class BatchRunner:
         self.lm, self.texts, self._marks, self._fill = lm, texts, marks, fill
         self.budget = token_budget(lm, batch_tokens, gradients)
         self._packed = Layout.TREE if share_prefixes else Layout.CHAINS
-        self._kinds: set[Kind] = {"head"}
+        self._kinds: set[Kind | Input] = {"head"}
         self._take(choose_route(lm, texts))
 
     def read(
@@ -60,16 +61,16 @@ class BatchRunner:
     ) -> Float[Tensor, "steering text site *d_head"]:
         """The readout of every text under each steering, in fp32 on the host."""
         self.use([readout.sites[0].kind])
-        return self._steered(lambda one, some: one.read(readout, some), steerings, min(readout.sites).layer)
+        return self._steered(partial(measurements.read, readout=readout), steerings, min(readout.sites).layer)
 
     def predict(self, steerings: Sequence[Steering] = ((),)) -> Predictions:
         """How likely each text's answer is under each steering."""
-        log_prob, is_top = self._steered(Pass.predict, steerings, self.lm.shape.n_layers).unbind(-1)
+        log_prob, is_top = self._steered(measurements.predict, steerings, self.lm.shape.n_layers).unbind(-1)
         return Predictions(log_prob.double().numpy(), is_top.bool().numpy())
 
     def diverge(self, steering: Steering) -> Float[Tensor, " text"]:
         """How far `steering` moves the next-token distribution along each text's answer, in nats a token."""
-        return self._steered(lambda one, _: one.diverge(steering), [steering], self.lm.shape.n_layers)[0]
+        return self._steered(measurements.diverge, [steering], self.lm.shape.n_layers)[0]
 
     def stream(
         self, readout: Readout, layer: int = 0, positions: Sequence[Sequence[int]] | None = None
@@ -80,7 +81,7 @@ class BatchRunner:
         `positions` names several tokens in each text, and then each gets a row, text after text.
         """
         self.use([readout.sites[0].kind])
-        for members, values in self.each(layer, lambda one: one.read(readout, [()], positions)):
+        for members, values in self.each(layer, lambda step: measurements.read(step, [()], readout, positions)):
             check_finite(values, self.lm)
             yield members, values[0]
 
@@ -98,33 +99,39 @@ class BatchRunner:
         """
         self.use([kind])
         last_layer = max(weights.any(-1).any(-1).any(0).nonzero().flatten().tolist(), default=0)
-        layers = range(first_layer, last_layer + 1)
+        read = [Point(layer) for layer in range(first_layer + 1, last_layer + 1)]
+        steered = [Point(layer, kind) for layer in range(first_layer, last_layer)]
         weights, directions = weights.to(self.lm.device), directions.to(self.lm.device)
-        if len(layers) > 1:
-            for members, slopes in self.each(first_layer, lambda p: p.differentiate(layers, weights, directions, kind)):
-                check_finite(slopes, self.lm)
-                yield members, slopes
 
-    def slopes(
-        self, steering: Steering, weights: Float[Tensor, " text"], of: Literal["log_prob", "divergence"]
-    ) -> tuple[float, Float[Tensor, "site d_head"]]:
-        """The weighted sum of what `predict` or `diverge` gives, and its gradient in each intervention's tensor."""
-        self.use(item.site.kind for item in steering)
-        tensors = torch.stack([item.tensor for item in steering]).to(self.lm.device).requires_grad_()
+        def metric(output: Output) -> Float[Tensor, " objective"]:
+            z = torch.stack([output.reads[point].sum((0, 1)) for point in read])
+            return (weights[:, first_layer + 1 : last_layer + 1] * z).sum((1, 2, 3))
 
-        @torch.enable_grad()
-        def work(one: Pass) -> tuple[Tensor, Tensor]:
-            leaves = [replace(item, tensor=tensor) for item, tensor in zip(steering, tensors, strict=True)]
-            values = one.predict([leaves])[0, :, 0] if of == "log_prob" else one.diverge(leaves)[0]
-            total = values @ weights[one.batch.texts].to(values)
-            return total.detach(), torch.autograd.grad(total, tensors)[0]
+        def work(step: Pass) -> Tensor:
+            last = step.pick(step.batch.index([path[-1] for path in step.batch.paths]))
+            return step.slopes(step.run(reads=dict.fromkeys(read, last), metric=metric, wrt=steered), directions)
 
-        found = (result for _, result in self.each(min(item.site.layer for item in steering), work))
-        total, gradient = (torch.stack(parts).sum(0).cpu() for parts in zip(*found, strict=True))
-        check_finite(gradient, self.lm)
-        return float(total), gradient
+        for members, slopes in self.each(first_layer, work) if read else ():
+            check_finite(slopes, self.lm)
+            yield members, slopes
 
-    def use(self, kinds: Iterable[Kind], beside: Sequence[Text] = ()) -> None:
+    def gather(
+        self, layer: int, work: Callable[[Pass], Tensor], advance: Callable[[int], object] = int
+    ) -> Float[Tensor, "any text *value"]:
+        """`work` on every batch from `layer` on, joined on the host in the texts' order. `advance` counts texts.
+
+        This is how a new measurement runs. Call `use` first, with the kinds of point that it touches.
+        """
+        order, values = [], []
+        for members, value in self.each(layer, work):
+            order += members
+            values.append(value)
+            advance(len(members))
+        gathered = torch.cat(values, dim=1).cpu()[:, torch.tensor(order).argsort()]  # the one copy to the host
+        check_finite(gathered, self.lm)
+        return gathered
+
+    def use(self, kinds: Iterable[Kind | Input], beside: Sequence[Text] = ()) -> None:
         """The short cut is checked for each kind of site when that is first met, and for texts that run `beside`."""
         for kind in sorted(set(kinds) if beside else set(kinds) - self._kinds):
             self._kinds.add(kind)
@@ -143,17 +150,13 @@ class BatchRunner:
     ) -> Tensor:
         """`measure` under each steering, with as many side by side as fill the budget."""
 
-        def work(one: Pass) -> Tensor:
-            copies = max(1, self.budget // len(one.batch.tokens))
-            return torch.cat([measure(one, steerings[i : i + copies]) for i in range(0, len(steerings), copies)])
+        def work(step: Pass) -> Tensor:
+            copies = max(1, self.budget // len(step.batch.tokens))
+            return torch.cat([measure(step, steerings[i : i + copies]) for i in range(0, len(steerings), copies)])
 
         self.use(item.site.kind for steering in steerings for item in steering)
         steered = [item.site.layer for steering in steerings for item in steering]
-        members, values = zip(*self.each(min(lowest_read, min(steered, default=0)), work), strict=True)
-        order = torch.tensor([i for group in members for i in group]).argsort()
-        gathered = torch.cat(values, dim=1).cpu()[:, order]  # the one copy to the host
-        check_finite(gathered, self.lm)
-        return gathered
+        return self.gather(min(lowest_read, min(steered, default=0)), work)
 
     def each(self, layer: int, work: Callable[[Pass], T]) -> Iterator[tuple[list[int], T]]:
         """`work` on every batch from `layer` on. Out of memory, the batches still to come are halved."""
@@ -162,8 +165,7 @@ class BatchRunner:
             batch = self._batches[done]
             try:
                 with torch.no_grad():
-                    start = resume(self.route, batch, layer)
-                    result = work(Pass(self.route, self.lm.shape, self.texts, batch, start))
+                    result = work(Pass(self.route, batch, resume(self.route, batch, layer)))
             except torch.OutOfMemoryError:
                 self._back_off(done)
                 continue
@@ -178,3 +180,30 @@ class BatchRunner:
         for old in self._batches:
             old.cache.clear()
         self._batches[done:] = self._pack([i for batch in self._batches[done:] for i in batch.texts])
+
+
+@torch.inference_mode(False)
+def answer_slopes(
+    lm: ModelAdapter,
+    texts: Sequence[Text],
+    vectors: Float[Tensor, "layer site width"],
+    kind: Kind | Input = "head",
+    *,
+    first_layer: int = 0,
+    batch_tokens: int | None = None,
+    advance: Callable[[int], object] = int,
+) -> Float[Tensor, "text layer site"]:
+    """The slope of each answer's mean log-probability in every site's alpha, from one backward pass.
+
+    A site is steered along its vector at all positions. Layers below `first_layer` are left at 0.
+    """
+    runner = BatchRunner(lm, texts, batch_tokens, gradients=True, share_prefixes=False)
+    runner.use([kind])
+    points, directions = [Point(layer, kind) for layer in range(first_layer, len(vectors))], vectors[None].to(lm.device)
+
+    def work(step: Pass) -> Tensor:
+        answers = measurements.Targets.answers(step.batch)
+        output = step.run(logits_at=answers.at, metric=lambda out: answers.log_prob(out.logits).sum(1), wrt=points)
+        return step.slopes(output, directions)
+
+    return runner.gather(first_layer, work, advance)[0]

@@ -25,7 +25,7 @@ def task(case, monkeypatch):
 def test_the_engines_gradient_is_the_finite_difference(task, of):
     texts, _, signs = margin_terms(task, task.rows, "open-ended")
     runner, steering = task.runner(texts), isv.steer(task.vectors, [(1, 0), (2, 3)], 2).interventions
-    value, gradient = runner.slopes(steering, torch.from_numpy(signs), of)
+    value, gradient = optimise.weighted_gradient(runner, steering, torch.from_numpy(signs), of)
     step = gradient / gradient.norm() + 0.1 * torch.randn(2, 16, generator=torch.Generator().manual_seed(0))
 
     def total(size):

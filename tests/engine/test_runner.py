@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 import isv_lens as isv
 from isv_lens.core.errors import ModelError, SlowRouteWarning
 from isv_lens.core.interventions import Intervention, Readout
-from isv_lens.engine import BatchRunner, routes, steppers, tree_attention
+from isv_lens.core.sites import Point
+from isv_lens.engine import BatchRunner, measurements, routes, steppers, tree_attention
 from isv_lens.engine.packing import Layout, pack
 from isv_lens.engine.passes import Pass
 from isv_lens.models.adapter import ModelAdapter
@@ -141,10 +142,10 @@ def test_other_decoders_may_be_slow_but_are_right(name, tmp_path):
 def _limit(monkeypatch, owner, name, too_large):
     original = getattr(owner, name)
 
-    def limited(*args):
-        if too_large(*args):
+    def limited(*args, **options):
+        if too_large(*args, **options):
             raise torch.OutOfMemoryError
-        return original(*args)
+        return original(*args, **options)
 
     monkeypatch.setattr(owner, name, limited)
 
@@ -152,9 +153,9 @@ def _limit(monkeypatch, owner, name, too_large):
 @pytest.mark.parametrize("method", ["exact", "gradient"])
 def test_batches_shrink_when_memory_runs_out(case, monkeypatch, method):
     expected = case.response().spoof_scores((1, 1), method)[1, 1].spoof
-    _limit(monkeypatch, Pass, "_run", lambda self, copies, hooks: copies * len(self.batch.tokens) > 150)
+    _limit(monkeypatch, Pass, "run", lambda self, *_, copies=1, **__: copies * len(self.batch.tokens) > 150)
     assert case.response().spoof_scores((1, 1), method)[1, 1].spoof == pytest.approx(expected, rel=1e-4)
-    _limit(monkeypatch, Pass, "_run", lambda *_: True)
+    _limit(monkeypatch, Pass, "run", lambda *_, **__: True)
     with pytest.raises(ModelError, match="out of memory on a single text"):
         case.response().spoof_scores((1, 1), method)
 
@@ -187,14 +188,16 @@ def test_no_pass_mixes_devices_or_reads_a_value_on_the_host(each):
     route._copy.model.to(meta)
     texts = [Text(tuple(range(5, 50)), (7, 8)), Text(tuple(range(5, 20)), (9,))]
     (batch,) = pack(texts, range(2), Layout.TREE, 99, meta)
-    one = Pass(route, lm.shape, texts, batch, route.advance(batch, None, 1))
+    step = Pass(route, batch, route.advance(batch, None, 1))
     steering = [Intervention(isv.Head(1, 0), torch.ones(lm.shape.d_head), 2.0, "last")]
     weights = torch.ones(2, *lm.shape.size, device=meta)
+    answers, points = measurements.Targets.answers(batch), [Point(1), Point(2)]
+    output = step.run(logits_at=answers.at, metric=lambda output: answers.log_prob(output.logits)[0], wrt=points)
     results = [
-        one.read(each.vectors.readout((isv.Head(3, 0),)), [steering] * 3),
-        one.read(Readout((isv.Head(2, 0),), "mean"), [()]),
-        one.differentiate(range(1, 4), weights, weights, "head"),
-        one.predict([steering] * 2),
-        one.diverge(steering),
+        measurements.read(step, [steering] * 3, each.vectors.readout((isv.Head(3, 0),))),
+        measurements.read(step, [()], Readout((isv.Head(2, 0),), "mean")),
+        step.slopes(output, weights),
+        measurements.predict(step, [steering] * 2),
+        measurements.diverge(step, [steering]),
     ]
     assert [(result.device, result.dtype) for result in results] == [(meta, torch.float32)] * 5

@@ -18,6 +18,9 @@ from isv_lens.analyses.steering.grid import SIGNS, Cell, Goal, Search
 from isv_lens.core.errors import check_option
 from isv_lens.core.interventions import Steering
 from isv_lens.data import Row, questions
+from isv_lens.engine import BatchRunner, Pass
+from isv_lens.engine.checking import check_finite
+from isv_lens.engine.measurements import diverge, predict
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
 from isv_lens.models.chat import Text
@@ -101,7 +104,7 @@ def learn(task: Task, start: Steering, sign: int, learned: Learned, seed: int) -
             replace(item, tensor=own)
             for item, own in zip(start, x * (mu if learned == "coefficients" else norms), strict=True)
         ]
-        value, gradient = task.runner(texts, gradients=True).slopes(now, torch.from_numpy(weights), of)
+        value, gradient = weighted_gradient(task.runner(texts, gradients=True), now, torch.from_numpy(weights), of)
         return value, (gradient * mu).sum(1, keepdim=True) if learned == "coefficients" else gradient * norms
 
     for rows, kept in zip(_draws(len(task.rows), _ROWS, rng), _draws(len(anchors), _ANCHORS, rng), strict=True):
@@ -121,6 +124,26 @@ def learn(task: Task, start: Steering, sign: int, learned: Learned, seed: int) -
     ) > 1 and x.abs().max() > 1e-3:
         x *= 0.99 / excess**0.5
     return x
+
+
+def weighted_gradient(
+    runner: BatchRunner, steering: Steering, weights: Float[Tensor, " text"], of: Literal["log_prob", "divergence"]
+) -> tuple[float, Float[Tensor, "site width"]]:
+    """The weighted sum of the answers' log-probabilities or divergences, and its gradient in each vector."""
+    runner.use(item.site.kind for item in steering)
+    tensors = torch.stack([item.tensor for item in steering]).to(runner.lm.device).requires_grad_()
+
+    @torch.enable_grad()
+    def work(step: Pass) -> tuple[Tensor, Tensor]:
+        leaves = [[replace(item, tensor=tensor) for item, tensor in zip(steering, tensors, strict=True)]]
+        values = predict(step, leaves)[0, :, 0] if of == "log_prob" else diverge(step, leaves)[0]
+        total = values @ weights[step.batch.texts].to(values)
+        return total.detach(), torch.autograd.grad(total, tensors)[0]
+
+    results = (result for _, result in runner.each(min(item.site.layer for item in steering), work))
+    total, gradient = (torch.stack(parts).sum(0).cpu() for parts in zip(*results, strict=True))
+    check_finite(gradient, runner.lm)
+    return float(total), gradient
 
 
 def _steering(start: Steering, x: Float[Tensor, "site width"], learned: Learned) -> Steering:

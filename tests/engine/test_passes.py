@@ -1,0 +1,113 @@
+"""The general pass, against plain Hugging Face and finite differences."""
+
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from isv_lens.core.errors import ModelError, SlowRouteWarning
+from isv_lens.core.sites import Point
+from isv_lens.engine import BatchRunner, Pass, answer_slopes
+from isv_lens.engine.packing import Layout, pack
+from isv_lens.engine.routes import PaddedRoute
+from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.chat import Text
+
+TEXTS = [Text(tuple(range(5, 20)), (7, 8, 9)), Text(tuple(range(5, 20)), (30,)), Text((5, 6, 40, 41), (42, 43))]
+
+
+def random(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
+
+
+def mean_log_prob(logits, text):
+    rows = logits.double().log_softmax(-1)[len(text.prompt) - 1 : -1]
+    return float(rows[range(len(rows)), text.answer].mean())
+
+
+@pytest.mark.parametrize("kind", ["head", "mlp", "resid"])
+def test_each_answers_slope_is_its_finite_difference(case, kind):
+    lm, size = ModelAdapter(case.model), 0.01
+    vectors = random(*lm.grid(kind).size) * 0.3
+    slopes = answer_slopes(lm, TEXTS, vectors, kind, first_layer=1, batch_tokens=30)
+    assert not slopes[:, 0].any()
+
+    def value(text, layer, head, alpha):
+        offset, ids = alpha * vectors[layer, head], list(text.tokens)
+        if kind == "head":
+            return mean_log_prob(case.plain.run(ids, {(layer, head): offset})[1], text)
+        return mean_log_prob(case.plain.wide(ids, kind, {layer: lambda x: x + offset})[2], text)
+
+    for layer, head in [(1, vectors.shape[1] - 1), (3, 0)]:
+        expected = [(value(t, layer, head, size) - value(t, layer, head, -size)) / (2 * size) for t in TEXTS]
+        assert slopes[:, layer, head].tolist() == pytest.approx(expected, rel=0.01, abs=3e-4)
+
+
+def plain_input(plain, ids, kind, head, offset):
+    """The stream that a reader in layer 1 gets, and the logits when `offset` is added for that reader alone."""
+    model, seen = plain.model, []
+    block = model.transformer.h[1] if hasattr(model, "transformer") else model.get_decoder().layers[1]
+    names = ["ln_2", "pre_feedforward_layernorm"] if kind == "mlp_in" else ["ln_1", "input_layernorm"]
+    if hasattr(block, "input_layernorm"):
+        names.append("post_attention_layernorm")
+    norm = next((getattr(block, name) for name in names if hasattr(block, name)), None)
+
+    def project(module, args, output):
+        moved = seen[0] + offset
+        moved = module.forward(norm.forward(moved) if norm else moved)
+        width = block.attn.head_dim if fused else block.self_attn.head_dim
+        first = head * width + fused * "qkv".index(kind) * model.config.hidden_size
+        output[..., first : first + width] = moved[..., first : first + width]
+
+    with ExitStack() as stack:
+        if kind == "mlp_in":
+            hook = (norm or block.mlp).register_forward_pre_hook(lambda _, a: seen.append(a[0]) or a[0] + offset)
+        else:
+            fused = hasattr(block, "attn")
+            stack.enter_context(block.register_forward_pre_hook(lambda _, args: seen.append(args[0])))
+            hook = (block.attn.c_attn if fused else getattr(block.self_attn, f"{kind}_proj")).register_forward_hook(
+                project
+            )
+        stack.enter_context(hook)
+        logits = plain.run(list(ids))[1]
+    return seen[0][0], logits
+
+
+@pytest.mark.parametrize("kind", ["q", "k", "v", "mlp_in"])
+@pytest.mark.parametrize("name", ["qwen2", "gemma3", "olmo3", "gpt2"])
+def test_a_readers_input_is_edited_read_and_differentiated_alone(cases, name, kind):
+    case, point, head = cases(name), Point(1, kind), int(kind != "mlp_in")
+    lm, offset = ModelAdapter(case.model), random(32)
+    runner = BatchRunner(lm, TEXTS, share_prefixes=False)
+    if name == "gpt2" and lm.hugging_face and kind != "mlp_in":
+        with pytest.warns(SlowRouteWarning, match="fused"):
+            runner.use([kind])
+    else:
+        runner.use([kind])
+
+    def edit(x):
+        return x + offset * (torch.arange(x.shape[2]) == head)[:, None]
+
+    def work(step):
+        last = step.batch.index([path[-1] for path in step.batch.paths])
+        edited = step.run({point: edit}, {point: step.pick(last)}, logits_at=last)
+        free = step.run(logits_at=last, metric=lambda output: output.logits[:, :, 9].sum(1), wrt=[point])
+        slopes = step.slopes(free, offset.expand(1, 4, edited.reads[point].shape[2], -1))
+        return torch.cat([edited.reads[point][:, :, head], edited.logits, slopes[:, :, 1, head, None]], dim=-1)
+
+    (rows,) = pack(TEXTS, range(3), Layout.ROWS, 99, lm.device)
+    for values in (runner.gather(1, work)[0], work(Pass(PaddedRoute(lm), rows))[0].detach()):
+        for text, value in zip(TEXTS, values, strict=True):
+            stream, logits = plain_input(case.plain, text.tokens, kind, head, offset)
+            torch.testing.assert_close(value[:-1], torch.cat([stream[-1] + offset, logits[-1]]), atol=1e-4, rtol=1e-4)
+            up, down = (plain_input(case.plain, text.tokens, kind, head, a * offset)[1][-1, 9] for a in (2e-3, -2e-3))
+            assert float(value[-1]) == pytest.approx(float(up - down) / 4e-3, rel=0.02, abs=2e-3)
+    assert not lm.model.cfg.use_split_qkv_input
+    assert not lm.model.cfg.use_hook_mlp_in
+    assert not lm.has_hooks()
+
+
+def test_an_edit_that_the_pass_never_reaches_is_refused(case):
+    runner = BatchRunner(ModelAdapter(case.model), TEXTS)
+    with pytest.raises(ModelError, match=r"never reaches blocks\.0\.attn\.hook_z"):
+        runner.gather(2, lambda step: step.run({Point(0): torch.neg}, {Point(3): torch.neg}))
