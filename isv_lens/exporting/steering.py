@@ -11,6 +11,7 @@ Written by isv-lens, under the MIT licence. README.md says what the offsets do.
 
 import json
 from contextlib import ExitStack
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,10 @@ from safetensors.torch import load_file
 
 HERE = Path(__file__).resolve().parent
 _steered: WeakSet[Any] = WeakSet()
+# A chat template that asks for the time gets the day that it got when the offsets were fitted.
+_DAY = {code: date(2024, 7, 26).strftime(f"%{code}") for code in "aAbBcdeFHIjmMpSTuUwWxXyYzZ"} | {"-d": "26", "-m": "7"}
+_FILTERS = "".join(f"|replace('%{code}', '{value}')" for code, value in _DAY.items())
+_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}\n"
 
 
 def apply(model: Any, scale: float = 1.0, prompt_mask: torch.Tensor | None = None) -> ExitStack:
@@ -71,7 +76,10 @@ def prompt(tokenizer: Any, question: str) -> torch.Tensor:
 def encode(tokenizer: Any, question: str, template_args: dict[str, Any]) -> torch.Tensor:
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": question}]
-        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **template_args)
+        template = _CLOCK + tokenizer.get_chat_template(tools=template_args.get("tools"))
+        text = tokenizer.apply_chat_template(
+            chat, chat_template=template, tokenize=False, add_generation_prompt=True, **template_args
+        )
     else:
         text = f"{tokenizer.bos_token or tokenizer.eos_token or ''}User: {question}\nAssistant:"
     return torch.tensor([tokenizer.encode(text, add_special_tokens=False)])
