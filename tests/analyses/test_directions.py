@@ -1,10 +1,13 @@
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
 import isv_lens as isv
-from isv_lens.core.errors import InputError
+from isv_lens.core.errors import DataError, InputError
 from tests.support.case import MIN_AUC
 
 HEAD = (2, 1)
@@ -30,6 +33,37 @@ def test_an_estimate_has_its_textbook_direction_and_the_mean_differences_norm_an
 def test_a_users_estimator_is_taken_as_it_is(case):
     vectors = fit(case, lambda positive, negative: 2 * (negative.mean(0) - positive.mean(0)))
     torch.testing.assert_close(vectors.mu, -2 * case.vectors.mu, atol=1e-4, rtol=1e-3)
+
+
+def paired_pca(positive, negative, pairs):
+    return np.linalg.svd(positive[pairs[0]] - negative[pairs[1]])[2][0]
+
+
+def test_an_estimator_can_ask_which_examples_share_a_row(case):
+    first, second, third, *rest = case.concept.train
+    train = [
+        isv.Row(first.prompt, first.positive),
+        isv.Row(second.prompt, second.positive + third.positive, second.negative),
+        isv.Row(third.prompt, (), third.negative),
+        *rest,
+    ]
+    concept = replace(case.concept, train=tuple(train))
+    differences = [
+        case.plain.last([(row.prompt, positive), (row.prompt, negative)]).diff(dim=0)[0, *HEAD]
+        for row in train
+        for positive, negative in product(row.positive, row.negative)
+    ]
+    vector = isv.fit_vectors(case.model, concept, direction=paired_pca).mu[HEAD].double()
+    assert abs(vector @ torch.linalg.svd(torch.stack(differences))[2][0]) > 0.9999
+    unpaired = [isv.Row(first.prompt, first.positive), isv.Row(third.prompt, (), third.negative)]
+    with pytest.raises(DataError, match="no train row has both"):
+        isv.fit_vectors(case.model, replace(concept, train=tuple(unpaired)), direction=paired_pca)
+
+
+def test_an_estimator_can_ask_for_its_site_and_keeps_its_defaults(case):
+    vectors = fit(case, lambda positive, negative, *, site: np.full(positive.shape[1], 10 * site.layer + site.head))
+    assert vectors.mu[..., 0].equal(10 * torch.arange(4.0)[:, None] + torch.arange(4))
+    assert (fit(case, lambda positive, negative, site=7: np.full(positive.shape[1], site)).mu == 7).all()
 
 
 def test_an_outside_vector_gets_the_causal_test_against_the_usual_readers(case):

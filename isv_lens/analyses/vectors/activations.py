@@ -1,12 +1,14 @@
-"""A split's examples as the model reads them."""
+"""A split's examples, tokenized, and their activations at every site of one kind."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, product
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from isv_lens.core.errors import DataError
@@ -43,6 +45,17 @@ class Activations:
         return np.array([example.positive for example in self.examples])
 
     @cached_property
+    def pairs(self) -> Int[np.ndarray, "2 pair"]:
+        """Each positive example with each negative one of its row, as indices into the two sides."""
+        by_row: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for side, members in enumerate((self.positive, ~self.positive)):
+            for index, example in enumerate(compress(self.examples, members)):
+                by_row[example.row][side].append(index)
+        if not (pairs := [pair for sides in by_row.values() for pair in product(*sides)]):
+            raise DataError("The estimator takes `pairs`, but no train row has both a positive and a negative answer.")
+        return np.array(pairs).T
+
+    @cached_property
     def sites(self) -> tuple[Site, ...]:
         return self.lm.grid(self.source.site).all_heads()
 
@@ -50,8 +63,8 @@ class Activations:
         return BatchRunner(self.lm, self.texts, self.batch_tokens).stream(Readout(self.sites, self.source.read))
 
     def sides(self) -> Iterator[tuple[Float[np.ndarray, "positive width"], Float[np.ndarray, "negative width"]]]:
-        """For each site in turn. Unlike `stream`, this holds every example's activations on the host."""
+        """Both sides of each site in turn. Unlike `stream`, this holds every example's activations on the host."""
         z = torch.empty(len(self.texts), len(self.sites), self.lm.grid(self.source.site).d_head)
         for members, part in self.stream():
             z[members] = part.cpu()
-        return ((own[self.positive], own[~self.positive]) for own in z.numpy().swapaxes(0, 1))
+        return ((site[self.positive], site[~self.positive]) for site in z.numpy().swapaxes(0, 1))

@@ -1,7 +1,10 @@
 """Directions other than the mean difference: estimated from one site's train activations, or given."""
 
+import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -9,11 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from isv_lens.analyses.vectors.activations import Activations
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.sites import Shape, Site, SiteLike
 
-Activations = Float[np.ndarray, "example width"]
-Estimator = Callable[[Activations, Activations], Any]  # from the positive and the negative side, a vector
+Side = Float[np.ndarray, "example width"]  # one site's activations on the positive examples, or on the negative
+Estimator = Callable[..., Any]  # (positive, negative) -> vector; it may also require `site` and `pairs`
 Named = Literal["mean", "logistic", "pca", "random"]
 Direction = Named | Estimator | Mapping[SiteLike, Any] | Float[Tensor, "layer *head width"]
 
@@ -25,36 +29,44 @@ def name_of(direction: Direction) -> str:
     return f"{getattr(direction, '__name__', type(direction).__name__)}()" if callable(direction) else "given"
 
 
-def logistic_probe(positive: Activations, negative: Activations) -> Any:
+def logistic_probe(positive: Side, negative: Side) -> Any:
     from sklearn.linear_model import LogisticRegression
 
     labels = np.arange(len(positive) + len(negative)) < len(positive)
     return LogisticRegression(max_iter=1000).fit(np.concatenate([positive, negative]), labels)
 
 
-def estimator_for(direction: str | Estimator) -> Estimator:
-    """Ours have the mean difference's norm, so that one alpha is an equal push for all of them."""
-    if not isinstance(direction, str):
-        return direction
+def estimate(direction: str | Estimator, train: Activations) -> Iterator[Float[Tensor, " width"]]:
+    """Each site's vector in turn."""
+    function = partial(_like_mean_difference, direction) if isinstance(direction, str) else direction
+    required = []
+    with suppress(ValueError):  # a compiled function may have no signature
+        # A parameter that has a default keeps it, as in `lambda positive, negative, site=site: ...`.
+        parameters = list(inspect.signature(function).parameters.values())[2:]
+        required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    extras: dict[str, Any] = {"pairs": train.pairs} if "pairs" in required else {}
+    for site, sides in zip(train.sites, train.sides(), strict=True):
+        vector = function(*sides, **extras, **({"site": site} if "site" in required else {}))
+        yield as_vector(vector, sides[0].shape[1:], "The estimator's result")
 
-    def estimate(positive: Activations, negative: Activations) -> Float[np.ndarray, " width"]:
-        mu = positive.mean(0) - negative.mean(0)
-        if not mu.any():
-            return mu
-        found = {"logistic": _logistic, "pca": _pca}[direction](positive, negative)
-        return found * np.copysign(np.linalg.norm(mu) / np.linalg.norm(found), found @ mu)
 
-    return estimate
+def _like_mean_difference(name: str, positive: Side, negative: Side) -> Float[np.ndarray, " width"]:
+    """A named estimate with the mean difference's norm and side, so that one alpha is an equal push for all."""
+    mu = positive.mean(0) - negative.mean(0)
+    if not mu.any():
+        return mu
+    vector = {"logistic": _logistic, "pca": _pca}[name](positive, negative)
+    return vector * np.copysign(np.linalg.norm(mu) / np.linalg.norm(vector), vector @ mu)
 
 
-def _logistic(positive: Activations, negative: Activations) -> Float[np.ndarray, " width"]:
+def _logistic(positive: Side, negative: Side) -> Float[np.ndarray, " width"]:
     """One scale for all units: it keeps the geometry, and makes the penalty mean the same at every site."""
     both = np.concatenate([positive, negative])
     centre, scale = both.mean(0), both.var(0).mean() ** 0.5
     return logistic_probe((positive - centre) / scale, (negative - centre) / scale).coef_[0]
 
 
-def _pca(positive: Activations, negative: Activations) -> Float[np.ndarray, " width"]:
+def _pca(positive: Side, negative: Side) -> Float[np.ndarray, " width"]:
     from sklearn.decomposition import PCA
 
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):

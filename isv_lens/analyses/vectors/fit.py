@@ -1,6 +1,7 @@
 """Steering vectors (Eq. 2): mu = mean(positive representations) - mean(negative representations)."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from isv_lens.analyses.vectors import directions
 from isv_lens.analyses.vectors.activations import Activations
-from isv_lens.analyses.vectors.directions import Direction
+from isv_lens.analyses.vectors.directions import Direction, Estimator
 from isv_lens.analyses.vectors.result import Vectors, stem_hashes
 from isv_lens.core import stats
 from isv_lens.core.errors import InputError, check_option
@@ -44,7 +45,8 @@ def fit_vectors(
         setting: `"open-ended"` reads each answer's text; `"choice"` shows the options and reads the letter.
         site: every `"head"`, every `"mlp"` output, or the `"resid"` stream after every layer.
         direction: `"mean"`, `"logistic"`, `"pca"` or `"random"`; a function from one site's positive and negative
-            activations to a vector; or outside vectors, as a dict from sites or as a whole grid.
+            activations to a vector, which may also take `site` and `pairs`; or your own vectors, as a dict from sites
+            or as a whole grid.
         read: the answer's `"last"` token, the `"mean"` over its tokens, or a negative index from the text's end.
         template_args: for the chat template. Thinking is off unless they turn it on.
         seed: for the refits on resampled train rows, from which `stability` comes.
@@ -52,10 +54,10 @@ def fit_vectors(
     """
     lm = ModelAdapter.of(model)
     source = describe_fit(lm, concept, setting, site, direction, read, template_args, seed)
-    if source.direction == "given":  # refused, if it must be, before any pass
+    if not (isinstance(direction, str) or callable(direction)):  # checked before any pass is spent
         direction = directions.given_directions(direction, lm.grid(site))
-    of_heads = source.model_copy(update={"site": "head", "direction": "mean"})
-    readers = None if source == of_heads else fit(lm, concept, of_heads, "mean", None, batch_tokens, progress)
+    reader_source = source.model_copy(update={"site": "head", "direction": "mean"})
+    readers = None if source == reader_source else fit(lm, concept, reader_source, "mean", None, batch_tokens, progress)
     return fit(lm, concept, source, direction, readers, batch_tokens, progress)
 
 
@@ -93,7 +95,7 @@ def fit(
     lm: ModelAdapter,
     concept: Concept,
     source: Provenance,
-    direction: Direction,
+    direction: str | Estimator | Tensor,
     readers: Vectors | None,
     batch_tokens: int | None,
     progress: bool,
@@ -109,34 +111,29 @@ def fit(
 
     mu, projections = mu.cpu().view(-1, *shape.size), projections.unflatten(-1, shape[:2])
     refit_auc = torch.empty(len(mu) - 1, *shape[:2], dtype=torch.float64)
-    for own, refit in zip(refit_auc, projections[:, 1:].unbind(1), strict=True):
-        own[:] = torch.from_numpy(stats.auc(refit.numpy(), validation.positive))
+    for i, refit in enumerate(projections[:, 1:].unbind(1)):
+        refit_auc[i] = torch.from_numpy(stats.auc(refit.numpy(), validation.positive))
     positive = torch.from_numpy(validation.positive)
     seen = stem_hashes(row.stem for row in concept.train + concept.validation)
     return Vectors(mu[0].clone(), projections[:, 0].clone(), positive, mu[1:].clone(), refit_auc, source, readers, seen)
 
 
 def _directions(
-    train: Activations, direction: Direction, advance: Callable[[int], object]
+    train: Activations, direction: str | Estimator | Tensor, advance: Callable[[int], object]
 ) -> Float[Tensor, "fit site width"]:
-    """The fit itself first. Only the mean difference has refits: running sums give them at no cost."""
-    if isinstance(direction, str) and direction in ("mean", "random"):
+    """The fit on all of train comes first. Only the mean difference has refits: running sums give them at no cost."""
+    if isinstance(direction, Tensor):
+        vectors = list(direction.flatten(0, 1))
+    elif direction in ("mean", "random"):
         mu = _mean_differences(train, advance)
         if direction == "mean":
             return mu
-        pairs = zip(train.sites, mu[0].cpu(), strict=True)
-        return torch.stack(
-            [directions.random_direction(site, own, train.source.seed, stream=1) for site, own in pairs]
-        )[None]
-    if isinstance(direction, str) or callable(direction):
-        estimate, size = directions.estimator_for(direction), train.lm.grid(train.source.site).size[2:]
-        found = torch.stack(
-            [directions.as_vector(estimate(*sides), size, "The estimator's result") for sides in train.sides()]
-        )
+        draw = partial(directions.random_direction, seed=train.source.seed, stream=1)
+        return torch.stack(list(map(draw, train.sites, mu[0].cpu())))[None]
     else:
-        found = torch.as_tensor(direction).flatten(0, 1)
+        vectors = list(directions.estimate(direction, train))
     advance(len(train.texts))
-    return found[None]
+    return torch.stack(vectors)[None]
 
 
 def _mean_differences(train: Activations, advance: Callable[[int], object]) -> Float[Tensor, "fit site width"]:
