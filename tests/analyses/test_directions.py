@@ -55,7 +55,7 @@ def test_an_estimator_can_ask_which_examples_share_a_row(case):
     ]
     vector = isv.fit_vectors(case.model, concept, direction=paired_pca).mu[HEAD].double()
     assert abs(vector @ torch.linalg.svd(torch.stack(differences))[2][0]) > 0.9999
-    unpaired = [isv.Row(first.prompt, first.positive), isv.Row(third.prompt, (), third.negative)]
+    unpaired = [replace(row, **{side: ()}) for row in rest for side in ("positive", "negative")]
     with pytest.raises(DataError, match="no train row has both"):
         isv.fit_vectors(case.model, replace(concept, train=tuple(unpaired)), direction=paired_pca)
 
