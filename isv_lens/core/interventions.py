@@ -63,7 +63,7 @@ Steering = Sequence[Intervention]  # applied in order; empty means unsteered
 def describe(steerings: Sequence[Steering]) -> tuple[list[Any], dict[str, np.ndarray]]:
     """All that the steerings' effect depends on, as a JSON record and arrays, for a cache key."""
     record: list[list[Any]] = [[] for _ in steerings]
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for i, steering in enumerate(steerings):
         for j, item in enumerate(steering):
             operator, held = item.operator.to_stored()
@@ -159,15 +159,15 @@ def apply_edits(
 
 def _apply_operator(z: Tensor, item: Intervention, where: Bool[Tensor, "#batch #pos 1 1"]) -> Tensor:
     z, where = torch.broadcast_tensors(z, where)
-    index = (*where[..., 0, 0].nonzero(as_tuple=True), item.site.head)
-    if not len(before := z[index].float()):
+    rows, tokens = where[..., 0, 0].nonzero(as_tuple=True)
+    if not len(before := z[rows, tokens, item.site.head].float()):
         return z
     with torch.autocast(z.device.type, enabled=False):
         after = item.operator.to(z.device).apply(before, item.tensor.to(before), item.coefficient)
     if not isinstance(after, Tensor) or after.shape != before.shape:
         raise InputError(f"{type(item.operator).__name__}.apply must return a tensor in the shape of z.")
     z = z.clone()
-    z[index] = after.to(z.dtype)
+    z[rows, tokens, item.site.head] = after.to(z.dtype)
     return z
 
 

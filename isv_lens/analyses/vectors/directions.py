@@ -38,7 +38,7 @@ def logistic_probe(positive: Side, negative: Side) -> Any:
 
 def estimate(direction: str | Estimator, train: Activations) -> Iterator[Float[Tensor, " width"]]:
     """Each site's vector in turn."""
-    function = partial(_like_mean_difference, direction) if isinstance(direction, str) else direction
+    function: Estimator = partial(_like_mean_difference, direction) if isinstance(direction, str) else direction
     required = []
     with suppress(ValueError):  # a compiled function may have no signature
         # A parameter that has a default keeps it, as in `lambda positive, negative, site=site: ...`.
