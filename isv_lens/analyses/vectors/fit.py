@@ -102,7 +102,10 @@ def fit(
 ) -> Vectors:
     shape = lm.grid(source.site)
     train, validation = (Activations.of(lm, rows, source, batch_tokens) for rows in (concept.train, concept.validation))
-    with progress_bar("Fitting vectors", len(train.texts) + len(validation.texts), progress) as bar:
+    with (
+        progress_bar("Fitting vectors", len(train.texts) + len(validation.texts), progress) as bar,
+        torch.autocast(lm.device.type, enabled=False),  # half precision would drown the differences of means
+    ):
         mu = _directions(train, direction, bar.update).to(lm.device)
         projections = torch.empty(len(validation.texts), *mu.shape[:2])
         for members, z in validation.stream():

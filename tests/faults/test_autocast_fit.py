@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+import isv_lens as isv
+
+
+@pytest.mark.parametrize("options", [{}, {"read": "mean"}, {"site": "resid", "direction": "pca"}])
+def test_autocast_does_not_change_the_vectors(case, options):
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = isv.fit_vectors(case.model, case.concept, **options)
+    outside = isv.fit_vectors(case.model, case.concept, **options)
+    for name in ("mu", "projections", "refit_mu", "refit_auc"):
+        assert getattr(inside, name).equal(getattr(outside, name))
