@@ -84,13 +84,25 @@ class Trial:
             str(self.dtype).removeprefix("torch."),
         )
         noise = max(_FP32_NOISE, _HALF_NOISE * torch.finfo(self.dtype).eps)
-        if not (agree(found[None], self.steered[None], self.dtype) and (result.conclusive or result.error <= noise)):
+        is_near = agree(found[None], self.steered[None], self.dtype) and (result.conclusive or result.error <= noise)
+        is_visible = result.error > max(_FP32_NOISE, torch.finfo(self.dtype).eps)
+        if not is_near or (is_visible and self._has_other_strength(found)):
             raise ModelError(
                 f"Reloaded, the export does not give the steered model's logits: they differ by {result.error:.2g} of "
                 f"their spread, where the steering moves them by {result.effect:.2g}. If the model has changed since "
                 "it was loaded, save it and load it again."
             )
         return result
+
+    def _has_other_strength(self, logits: Logits) -> bool:
+        """Whether the error lies along the steering's effect, as when steering is dropped or scaled.
+
+        In half precision such an error can be smaller than the bound on rounding. But rounding points elsewhere: its
+        cosine with the effect is about 0.5 at most, when the effect is itself all rounding.
+        """
+        error, effect = (self.steered - logits).flatten(), (self.steered - self.unsteered).flatten()
+        along = (error @ effect).abs()
+        return bool(along > 0.8 * error.norm() * effect.norm() and along > 0.2 * effect.square().sum())
 
 
 def _centred(logits: Float[Tensor, "1 pos vocab"]) -> Logits:
