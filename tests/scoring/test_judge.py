@@ -97,7 +97,6 @@ def graded(score=2, degraded=False):
 
 
 FAULTS = {
-    "429": (error(429, "Slow down."), "HTTP 429 (Slow down.)"),
     "500": (error(500), "HTTP 500"),
     "too long": (error(400, "Context exceeded."), "Context exceeded."),
     "refusal": (reply(None, refusal="I cannot."), "refused (I cannot.)"),
@@ -359,9 +358,9 @@ def test_openai_needs_its_own_key(monkeypatch):
     """Only `connect` is tried, which sends nothing."""
     monkeypatch.setenv("ISV_LENS_JUDGE_KEY", "local-key")
     with pytest.raises(JudgeError, match="set OPENAI_API_KEY"):
-        Endpoint.find(None, None).connect(1, 0)
+        Endpoint.find(None, None).connect(1)
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
-    assert Endpoint.find(None, None).connect(1, 0).api_key == KEY
+    assert Endpoint.find(None, None).connect(1).api_key == KEY
 
 
 @pytest.mark.parametrize("form", ["http://me:{key}@{host}", "http://{host}?key={key}", "{host}", "http://[{key}", ""])

@@ -15,6 +15,7 @@ SILENCE = object()  # no reply, until the client gives up
 class Raw(NamedTuple):
     status: int
     body: dict | str
+    headers: tuple = (("Retry-After-Ms", "1"),)
 
 
 class Call(NamedTuple):
@@ -64,11 +65,14 @@ class JudgeServer(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def admit(self, call):
+        """Replace this with a function that may turn a call away with a `Raw` reply."""
+
     def answer(self, call):
         with self._lock:
             self.calls.append(call)
             found = self.script.pop(0) if self.script else None
-        found = found or self.grade(call.record)
+        found = found or self.admit(call) or self.grade(call.record)
         if found is SILENCE or isinstance(found, Raw):
             return found
         body = reply(json.dumps({"reason": "As scripted.", "degraded": found[1], "score": found[0]})).body
@@ -93,7 +97,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(raw.status)
         self.send_header("Content-Type", "application/json" if is_json else "text/html")
         self.send_header("Content-Length", str(len(content)))
-        self.send_header("Retry-After-Ms", "1")
+        for header in raw.headers:
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(content)
 

@@ -29,7 +29,7 @@ class Endpoint:
     def key_variable(self) -> str:
         return _key_variable(self.url)
 
-    def connect(self, timeout: float, retries: int) -> openai.OpenAI:
+    def connect(self, timeout: float) -> openai.OpenAI:
         """Makes no call."""
         if _is_openai(self.url) and not self.key:
             raise JudgeError("The judge needs a key: set OPENAI_API_KEY, or give another endpoint with --judge-url.")
@@ -40,7 +40,7 @@ class Endpoint:
             base_url=self.url,
             api_key=self.key.get_secret_value() or _PLACEHOLDER,
             timeout=timeout,
-            max_retries=retries,
+            max_retries=0,
             default_headers=None if _is_openai(self.url) else self._own_headers(),  # type: ignore[arg-type]
         )
 

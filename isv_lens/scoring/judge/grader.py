@@ -20,7 +20,7 @@ class Grader:
     @cached_property
     def served(self) -> str | None:
         """The model that answered the trial call, as the server names it."""
-        grade = self.client.grade(self.trial)
+        grade = self.client.grade(self.trial, threading.Event())
         self.calls += 1
         if grade.failed:
             raise JudgeError(f"The judge {self.client} failed a trial grade: {grade.reason}.")
@@ -43,7 +43,7 @@ class Grader:
                     return
                 self.calls += 1
             try:
-                grades[exhibit] = grade = self.client.grade(exhibit)
+                grades[exhibit] = grade = self.client.grade(exhibit, stop)
                 if grade.failed:
                     failures.append(grade)
                 else:  # at once, so that whatever stops the run loses nothing that was paid for

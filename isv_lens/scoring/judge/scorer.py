@@ -80,7 +80,7 @@ class Judge:
 
     @property
     def calls(self) -> int:
-        """The calls made so far, the one of `check` among them. The SDK's retries of a call do not count."""
+        """The calls made so far, the one of `check` among them. Further attempts at a call do not count."""
         return self._grader.calls
 
     @property
