@@ -60,6 +60,16 @@ class Site(NamedTuple):
     def __str__(self) -> str:
         return f"{self.layer}.{self.head}" if self.kind == "head" else f"{self.kind}.{self.layer}"
 
+    def __eq__(self, other: object) -> bool:
+        """Sites of different kinds differ. A plain `(layer, head)` names no kind, and equals a site of any."""
+        return not (isinstance(other, Site) and type(other) is not type(self)) and tuple.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return tuple.__hash__(self)
+
 
 class Head(Site):
     """One attention head's output, ahead of the output projection: `hook_z`."""
