@@ -12,6 +12,7 @@ from torch import Tensor
 
 from isv_lens.core.errors import InputError, ModelError, NumericalError, SlowRouteWarning, first_line
 from isv_lens.core.sites import Input, Kind, Point
+from isv_lens.engine.model_copy import model_state
 from isv_lens.engine.packing import Layout, pack
 from isv_lens.engine.passes import Pass
 from isv_lens.engine.routes import PackedRoute, PaddedRoute, Route, resume
@@ -25,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Verdict:
-    state: str  # of the weights
+    state: tuple[Any, ...]
     length: int  # windows and rotary scaling show only on long texts, so a pass holds up to this length
     fault: str | None
 
@@ -53,8 +54,8 @@ def short_cut(lm: ModelAdapter, job: str, length: int, build: Callable[[], T], c
             "A bundle that depends on positions cannot follow the passes that isv-lens makes itself. "
             "Leave the `with bundle.on(model)` block; `generate` takes the bundle as an argument."
         )
-    verdicts = _verdicts.setdefault(lm.model, {})
-    known = verdicts.get(job) if job in verdicts and verdicts[job].state == lm.state else None
+    verdicts, state = _verdicts.setdefault(lm.model, {}), model_state(lm)
+    known = verdicts.get(job) if job in verdicts and verdicts[job].state == state else None
     fault = _unfit(lm) or (known.fault if known else None)
     if fault is None:
         try:
@@ -69,7 +70,7 @@ def short_cut(lm: ModelAdapter, job: str, length: int, build: Callable[[], T], c
             raise out_of_memory(lm, length) from None
         except Exception as error:  # an architecture that we have never seen can fail in any way
             fault = f"the short cut does not run on it: {first_line(error)}"
-        verdicts[job] = _Verdict(lm.state, length, fault)
+        verdicts[job] = _Verdict(state, length, fault)
         if fault is None:
             return built
     warnings.warn(f"Taking the plain, slower route on this model, because {fault}.", SlowRouteWarning, stacklevel=2)

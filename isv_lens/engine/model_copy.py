@@ -5,8 +5,8 @@ The engine takes its short cuts on this copy, so the user's model is never patch
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 import torch.nn.functional as F
@@ -17,23 +17,72 @@ from torch.utils.hooks import RemovableHandle
 from isv_lens.core.interventions import on_grid
 from isv_lens.core.sites import EMBEDDING, Point
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.models.bridge import share_weights, unwrapped
+from isv_lens.models.bridge import plain_modules, share_weights, unwrapped
+from isv_lens.models.identity import settings_of
 
 ZHook = Callable[[Float[Tensor, "batch pos head d_head"]], Float[Tensor, "batch pos head d_head"]]
 _FEW_ROWS = 128
 
 
-class ModelCopy:
-    def __init__(self, lm: ModelAdapter, attention: str) -> None:
+def model_state(lm: ModelAdapter) -> tuple[Any, ...]:
+    """Changes with the weights, the config, or any hook, buffer or setting of a module."""
+
+    def mark(value: Any) -> Any:
+        if isinstance(value, dict):
+            return [id(item) for item in value.values()]
+        return value if isinstance(value, int | float | str) else id(value)
+
+    modules = plain_modules(lm.hugging_face) if lm.hugging_face else ()
+    return lm.state, settings_of(lm.model), [mark(value) for _, module in modules for value in vars(module).values()]
+
+
+class _Skeleton:
+    """The copied modules. They hold the weights only while in use, so moving or dropping a model frees its memory."""
+
+    def __init__(self, model: nn.Module, state: tuple[Any, ...]) -> None:
         copies: dict[int, Any] = {}
-        self.model = share_weights(lm.hugging_face, copies)
-        self.blocks = [copies[id(unwrapped(block))] for block in lm.model.blocks]
-        self._lm, self._copies = lm, copies
-        self._modules: dict[Point, nn.Module] = {EMBEDDING: self.model.get_input_embeddings()}
-        self.model.get_decoder().config._attn_implementation = attention
-        for module in self.model.modules():
+        share_weights(model, copies)
+        self.state, self._users, self._filled = state, 0, list[dict[str, Any]]()
+        self.modules = {id(module): copies[id(module)] for _, module in plain_modules(model)}
+        for module in self.modules.values():
             if _faster_as_convolution(module):
-                vars(module)["forward"] = partial(_convolve, module.weight, module.bias)
+                vars(module)["forward"] = lambda x, linear=module: _convolve(linear.weight, linear.bias, x)
+
+    def borrow(self, model: nn.Module) -> None:
+        self._users += 1
+        for _, module in plain_modules(model) if self._users == 1 else ():
+            if (copy := self.modules[id(module)]) is not module:  # a quantised module is shared whole
+                weights = module.named_parameters(recurse=False, remove_duplicate=False)
+                copy._parameters.update((name, nn.Parameter(weight.data, False)) for name, weight in weights)
+                self._filled.append(copy._parameters)
+
+    def give_back(self) -> None:
+        self._users -= 1
+        while self._filled and not self._users:
+            weights = self._filled.pop()
+            weights.update(dict.fromkeys(weights))
+
+
+_skeletons: WeakKeyDictionary[Any, _Skeleton] = WeakKeyDictionary()
+
+
+class ModelCopy:
+    """Cheap to make: the modules are copied once for each state of a model."""
+
+    def __init__(self, lm: ModelAdapter, attention: str) -> None:
+        skeleton, state = _skeletons.get(lm.model), model_state(lm)
+        if skeleton is None or skeleton.state != state:
+            skeleton = _skeletons[lm.model] = _Skeleton(lm.hugging_face, state)
+        skeleton.borrow(lm.hugging_face)
+        finalize(self, skeleton.give_back)
+        self._lm, self._copies, self._attention = lm, skeleton.modules, attention
+        self.model = self._copy_of(lm.hugging_face)
+        self.blocks = [self._copy_of(block) for block in lm.model.blocks]
+        self._modules: dict[Point, nn.Module] = {EMBEDDING: self.model.get_input_embeddings()}
+
+    def logits(self, **inputs: Any) -> Float[Tensor, "row token vocab"]:
+        self.model.get_decoder().config._attn_implementation = self._attention
+        return self.model(**inputs).logits
 
     @contextmanager
     def hooked(self, hooks: Mapping[Point, ZHook]) -> Iterator[None]:

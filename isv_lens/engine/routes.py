@@ -90,12 +90,12 @@ class PackedRoute:
     ) -> Float[Tensor, "copy n vocab"]:
         layer, residual = (start.layer, start.residual.expand(copies, -1, -1)) if start else (0, batch.tokens)
         with self._copy.hooked(hooks), self._copy.resumed(layer, residual), self._copy.logits_at(at):
-            return self._copy.model(
+            return self._copy.logits(
                 input_ids=batch.tokens.expand(copies, -1),
                 position_ids=batch.positions[None],
                 use_cache=False,
                 tree=batch,
-            ).logits
+            )
 
 
 @dataclass(frozen=True)

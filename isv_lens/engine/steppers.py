@@ -65,15 +65,14 @@ class CachedStepper:
             with model_hooks(self._lm, hooks):
                 return self._lm.model(tokens, attention_mask=self._mask[:, new], past_kv_cache=self._cache)[:, -1]
         with self._copy.hooked(hooks):
-            output = self._copy.model(
+            return self._copy.logits(
                 input_ids=tokens,
                 attention_mask=self._mask,
                 position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, new],
                 past_key_values=self._cache,
                 use_cache=True,
                 logits_to_keep=1,
-            )
-        return output.logits[:, -1]
+            )[:, -1]
 
 
 class PlainStepper:

@@ -60,10 +60,11 @@ def test_a_lower_layer_after_a_higher_one_starts_again(case):
 
 
 @pytest.mark.bridge
-def test_the_twin_holds_no_second_copy_of_the_weights(each):
-    copy = routes.PackedRoute(ModelAdapter(each.model))._copy.model
+def test_the_copy_holds_no_second_copy_of_the_weights(each):
+    route = routes.PackedRoute(ModelAdapter(each.model))
+    copy = route._copy.model
     own = {weight.data_ptr() for weight in each.model.original_model.parameters()}
-    assert {weight.data_ptr() for weight in copy.parameters()} <= own
+    assert set() < {weight.data_ptr() for weight in copy.parameters()} <= own
     assert not any("transformer_lens" in type(module).__module__ for module in copy.modules())
 
 
@@ -119,7 +120,7 @@ OTHERS = {
 
 
 @pytest.mark.bridge
-@pytest.mark.filterwarnings("ignore::isv_lens.errors.SlowRouteWarning")
+@pytest.mark.filterwarnings("ignore::isv_lens.core.errors.SlowRouteWarning")
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_decoders_may_be_slow_but_are_right(name, tmp_path):
     folder, concept = tiny.save(tiny.random_model(OTHERS[name]()), tmp_path), small_concept()

@@ -173,7 +173,7 @@ def test_an_adapter_is_merged_into_the_checkpoint(cases, tmp_path):
 
 
 @pytest.mark.bridge
-@pytest.mark.filterwarnings("ignore::isv_lens.errors.SlowRouteWarning")
+@pytest.mark.filterwarnings("ignore::isv_lens.core.errors.SlowRouteWarning")
 def test_hooks_from_compatibility_mode_and_from_a_bridge_with_hooks_of_its_own(cases, tmp_path):
     processed = cases("gpt2").load()
     processed.enable_compatibility_mode(disable_warnings=True)

@@ -78,7 +78,7 @@ def test_a_bridge_that_the_user_booted_is_the_same_model(cases, name):
     assert ModelAdapter(model).info.fingerprint == case.vectors.provenance.model.fingerprint
 
 
-@pytest.mark.filterwarnings("ignore::isv_lens.errors.SlowRouteWarning")
+@pytest.mark.filterwarnings("ignore::isv_lens.core.errors.SlowRouteWarning")
 def test_weight_processing_changes_no_vector_or_score(each):
     model = each.load()
     if hasattr(model, "enable_compatibility_mode"):
