@@ -10,7 +10,8 @@ from isv_lens.core.errors import InputError
 
 # A template that asks for the time always gets this day, which Llama 3's templates use when they have no clock.
 DATE = date(2024, 7, 26)
-_FIELDS = {code: DATE.strftime(f"%{code}") for code in "aAbBcdeFHIjmMpSTuUwWxXyYzZ"} | {"-d": "26", "-m": "7"}
+_FIELDS = {code: DATE.strftime(f"%{code}") for code in "aAbBcdeFHIjmMpSTuUwWxXyYzZ"}
+_FIELDS |= {"-d": str(DATE.day), "-m": str(DATE.month)}
 # A macro, because transformers passes no function on to a template. The exported script has the same.
 _FILTERS = "".join(f"|replace('%{code}', '{value}')" for code, value in _FIELDS.items())
 _CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}\n"

@@ -64,7 +64,11 @@ def test_a_reply_that_never_ends_does_not_raise_the_cap_for_others(make, server)
     assert caps(server) == [256, 256, 512, 1024, 2048, 256]
 
 
-def test_all_threads_wait_as_long_as_one_is_told_to(make, server):
+def test_all_threads_wait_as_long_as_one_is_told_to(make, server, monkeypatch):
+    from isv_lens.scoring.judge.waiting import RateLimit
+
+    told, hit = threading.Event(), RateLimit.hit
+    monkeypatch.setattr(RateLimit, "hit", lambda *args: (hit(*args), told.set())[0])
     judge, arrivals, both = make(concurrency=2), [], threading.Barrier(2, timeout=30)
     judge.check()
 
@@ -73,12 +77,13 @@ def test_all_threads_wait_as_long_as_one_is_told_to(make, server):
         if len(arrivals) > 2:
             return None
         if both.wait():
-            return limited(0.6)
-        return server.closing.wait(0.3) or None  # so that the refusal is back first
+            return limited(0.3)
+        told.wait(30)  # so that the refusal is back first
+        return None
 
     server.admit = admit
     assert score(judge, ["ok"] * 4).values.tolist() == [3] * 4
-    assert min(arrivals[2:]) - arrivals[1] >= 0.6
+    assert min(arrivals[2:]) - arrivals[1] >= 0.3
 
 
 @pytest.mark.parametrize("asked", [3600, formatdate(time() + 86400, usegmt=True)], ids=["seconds", "date"])

@@ -92,7 +92,7 @@ class Client:
 
     def _ask(self, exhibit: str, reply_tokens: int) -> Grade:
         messages: Any = [{"role": "system", "content": self.instructions}, {"role": "user", "content": exhibit}]
-        options = self._options | {"max_completion_tokens": reply_tokens}
+        options: dict[str, Any] = self._options | {"max_completion_tokens": reply_tokens}
         try:
             completion = self._sdk.chat.completions.parse(
                 model=self.model, messages=messages, response_format=self._format, **options
