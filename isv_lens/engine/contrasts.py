@@ -1,5 +1,6 @@
 """What is patched, as frozen data: two runs that differ, the tokens to restore, and the metric's answers."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -95,7 +96,7 @@ class Contrast:
         return found
 
 
-def n_common(*texts: Tokens) -> int:
+def n_common(*texts: Sequence[Hashable]) -> int:
     """How many tokens all the texts begin with."""
     columns = enumerate(zip(*texts, strict=False))
     return next((i for i, column in columns if len(set(column)) > 1), min(map(len, texts)))

@@ -10,6 +10,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from isv_lens.core.interventions import Role
+from isv_lens.engine.contrasts import n_common
 from isv_lens.models.chat import Text
 
 Marks = Sequence[Sequence[int]]  # a number for each token of each text
@@ -63,10 +64,7 @@ def _key(text: Text, marks: Sequence[int]) -> Key:
 
 def _shared(before: Key, key: Key, layout: Layout) -> int:
     """In sorted order, a text's longest common prefix with any earlier text is that with the one before."""
-    if layout is not Layout.TREE:
-        return 0
-    pairs = enumerate(zip(before, key, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(before), len(key)))
+    return n_common(before, key) if layout is Layout.TREE else 0
 
 
 def _groups(order: list[int], keys: dict[int, Key], layout: Layout, budget: int) -> Iterator[list[int]]:

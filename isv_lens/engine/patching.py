@@ -8,7 +8,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from isv_lens.core.sites import Kind
-from isv_lens.engine.checking import check_finite
 from isv_lens.engine.contrasts import Contrast, Patch
 from isv_lens.engine.patch_passes import Item, PatchPass
 from isv_lens.engine.runner import BatchRunner
@@ -63,12 +62,11 @@ class Patcher:
         self, work: Callable[[PatchPass], Float[Tensor, "*value text"]], advance: Callable[[float], object] = float
     ) -> Float[np.ndarray, "*value contrast"]:
         """A contrast's value is the sum of its texts'. `advance` is told each batch's share of the work."""
-        runner, owners, parts = self._runner, [], []
-        width = runner.lm.model.cfg.d_model
-        for members, values in runner.each(0, lambda one: work(PatchPass(one.route, self._items, one.batch, width))):
-            owners += [self._items[i].index for i in members]
-            parts.append(values)
-            advance(len(members) / len(self._items))
-        found = torch.cat(parts, dim=-1).cpu().double()
-        check_finite(found, runner.lm)
-        return found.new_zeros(*found.shape[:-1], self._n_contrasts).index_add(-1, torch.tensor(owners), found).numpy()
+        runner, width = self._runner, self._runner.lm.model.cfg.d_model
+        values = runner.gather(
+            0,
+            lambda step: work(PatchPass(step.route, self._items, step.batch, width)).movedim(-1, 1),
+            lambda n: advance(n / len(self._items)),
+        )
+        values, owners = values.movedim(1, -1).double(), torch.tensor([item.index for item in self._items])
+        return values.new_zeros(*values.shape[:-1], self._n_contrasts).index_add(-1, owners, values).numpy()

@@ -1,10 +1,14 @@
-"""The ways to run one batch: packed on the model's copy, or padded through TransformerLens itself."""
+"""The ways to run one batch: packed on the model's copy, or padded through TransformerLens itself.
+
+A route's `logits` runs `copies` of a batch side by side, to the end unless a hook raises `Stop`. Its `advance` gives
+the checkpoint at a layer, or None if it cannot resume. `packs` says whether it takes texts that share a row.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -34,36 +38,6 @@ class Checkpoint:
 
 class Stop(Exception):
     """Raised by a hook that has seen the last thing that is needed."""
-
-
-class Route(Protocol):
-    """Runs `copies` of a batch side by side. Hooks see `[copy, token, head, d_head]`."""
-
-    @property
-    def lm(self) -> ModelAdapter: ...
-
-    @property
-    def packs(self) -> bool:
-        """Whether it takes texts that share a row."""
-
-    def advance(self, batch: Batch, start: Checkpoint | None, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
-        """The checkpoint at `layer`, or None if this route cannot resume."""
-
-    def logits(
-        self, batch: Batch, start: Checkpoint | None, copies: int, hooks: Hooks, at: Int[Tensor, " n"]
-    ) -> Float[Tensor, "copy n vocab"]:
-        """Run to the end, unless a hook raises `Stop`."""
-
-
-def resume(route: Route, batch: Batch, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
-    """The batch's checkpoint at `layer`. It keeps its last one, so going up the layers runs each of them once."""
-    if layer == 0:
-        return None
-    start = batch.cache.get(Checkpoint)
-    if start is None or start.layer != layer:
-        below = start if start is not None and start.layer < layer else None
-        batch.cache[Checkpoint] = route.advance(batch, below, layer, hooks)
-    return batch.cache[Checkpoint]
 
 
 class PackedRoute:
@@ -136,6 +110,20 @@ class PaddedRoute:
         tokens = batch.tokens.view(batch.n_rows, -1).repeat(copies, 1)
         # A mask of ones, or TransformerLens may guess one from the pad token.
         return self.lm.model(tokens, attention_mask=torch.ones_like(tokens), **options)
+
+
+Route = PackedRoute | PaddedRoute
+
+
+def resume(route: Route, batch: Batch, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
+    """The batch's checkpoint at `layer`. It keeps its last one, so going up the layers runs each of them once."""
+    if layer == 0:
+        return None
+    start = batch.cache.get(Checkpoint)
+    if start is None or start.layer != layer:
+        below = start if start is not None and start.layer < layer else None
+        batch.cache[Checkpoint] = route.advance(batch, below, layer, hooks)
+    return batch.cache[Checkpoint]
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -17,15 +17,6 @@ from isv_lens.engine.routes import model_hooks
 from isv_lens.models.adapter import ModelAdapter
 
 Offsets = Mapping[Point, Edits]  # with one steering for each row
-
-
-class Stepper(Protocol):
-    def start(self, prompts: Sequence[Sequence[int]], offsets: Offsets) -> Float[Tensor, "row vocab"]: ...
-
-    def step(self, tokens: Int[Tensor, " row"], offsets: Offsets) -> Float[Tensor, "row vocab"]: ...
-
-    def keep(self, rows: Int[Tensor, " kept"]) -> None:
-        """Go on with these rows, in this order. The others have finished."""
 
 
 class CachedStepper:
@@ -50,6 +41,7 @@ class CachedStepper:
         return self._forward(tokens[:, None], _hooks(offsets, torch.full_like(tokens[:, None], int(Role.GENERATED))))
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
+        """Go on with these rows, in this order. The others have finished."""
         self._mask = self._mask[rows]
         if self._copy is not None:
             self._cache.reorder_cache(rows)
@@ -100,6 +92,9 @@ class PlainStepper:
         with model_hooks(self._lm, _hooks(offsets, roles)):
             logits = self._lm.model(tokens, attention_mask=torch.ones_like(tokens))
         return logits[range(len(tokens)), (mask.sum(1) - 1).tolist()]
+
+
+Stepper = CachedStepper | PlainStepper
 
 
 def _hooks(offsets: Offsets, roles: Int[Tensor, "row pos"]) -> dict[Point, ZHook]:
