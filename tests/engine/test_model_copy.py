@@ -36,7 +36,7 @@ def read(model, plain=False):
 
 def count_calls(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(1) or original(*args))
+    monkeypatch.setattr(owner, name, lambda *args, **options: calls.append(1) or original(*args, **options))
     return calls
 
 
@@ -79,7 +79,8 @@ def test_the_copy_keeps_neither_a_dropped_model_nor_its_old_weights_alive(cases)
 
 def test_a_model_first_run_in_inference_mode_can_still_be_differentiated(case):
     model = case.load()
+    response = case.response(model)
     with torch.inference_mode():
-        case.response(model).spoof_scores((1, 1), "exact")
+        response.spoof_scores((1, 1), "exact")
     scores = [case.response(each).spoof_scores((1, 1), "gradient")[1, 1].spoof for each in (model, case.model)]
     assert scores[0] == pytest.approx(scores[1])
