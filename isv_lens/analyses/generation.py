@@ -6,7 +6,7 @@ from typing import Any
 
 from isv_lens.core.errors import InputError
 from isv_lens.core.progress import progress_bar
-from isv_lens.data import as_prompt
+from isv_lens.data import as_prompts
 from isv_lens.engine import Request, Sampling, decode
 from isv_lens.hooks.bundle import as_bundle
 from isv_lens.hooks.parts import Hook, Part, Recorder
@@ -16,7 +16,7 @@ from isv_lens.models.chat import Chat, TemplateArgs
 
 def generate(
     model: Model,
-    prompts: str | Sequence[Any],
+    prompts: Any,
     bundle: Sequence[Hook] | None = None,
     *,
     max_new_tokens: int = 128,
@@ -30,7 +30,7 @@ def generate(
     """The model's answer to each prompt, up to the end of its turn.
 
     Args:
-        prompts: questions, or lists of chat messages.
+        prompts: one question or chat, a list of them, or rows: a DataFrame, a Dataset, dicts or a concept's split.
         bundle: steering, with any hooks of your own, which run ahead of it.
         temperature: 0 is greedy. Above it, each prompt's sample depends on `seed` and its place in the list.
         template_args: by default those that the bundle's vectors were fitted with.
@@ -44,8 +44,8 @@ def generate(
         raise InputError("generate regroups its prompts, so a probe has no one pass to record. Use run_with_hooks.")
     chat = Chat(lm, ours[0].provenance.template_args if ours and template_args is None else template_args)
     requests = [
-        Request(chat.encode(as_prompt(prompt), room=max_new_tokens).prompt, bundle.interventions, stream)
-        for stream, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts)
+        Request(chat.encode(prompt, room=max_new_tokens).prompt, bundle.interventions, stream)
+        for stream, prompt in enumerate(as_prompts(prompts))
     ]
     if not requests:
         return []

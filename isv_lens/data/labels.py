@@ -1,7 +1,7 @@
 """Which side a label stands for."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,20 +13,15 @@ _USUAL = "1/0, true/false, yes/no or positive/negative"
 
 
 def _key(label: Any) -> str:
-    """pandas writes 1 as 1.0 in a column that has a gap."""
-    return "" if label is None else str(label).strip().casefold().removesuffix(".0")
+    """pandas gives a gap as NaN, and writes 1 as 1.0 in a column that has one."""
+    key = "" if label is None else str(label).strip().casefold().removesuffix(".0")
+    return "" if key == "nan" else key
 
 
-def is_positive(label: Any, positive_label: Any = None) -> bool:
-    if isinstance(label, DataError):
-        raise label
-    if not (key := _key(label)):
-        raise DataError("the label is empty")
-    if positive_label is not None:
-        return key == _key(positive_label)
-    if key not in _SIDES:
-        raise DataError(f"the label {key[:30]!r} is not {_USUAL}")
-    return _SIDES[key]
+def is_positive(label: Any, sides: Mapping[str, bool] = _SIDES, usual: str = _USUAL) -> bool:
+    if (key := _key(label)) not in sides:
+        raise DataError(f"the label {key[:30]!r} is not {usual}" if key else "the label is empty")
+    return sides[key]
 
 
 def label_reader(labels: Iterable[Any], positive_label: Any) -> Callable[[Any], bool]:
@@ -39,6 +34,11 @@ def label_reader(labels: Iterable[Any], positive_label: Any) -> Callable[[Any], 
                 f"its labels are {seen}, not {_USUAL}: "
                 "name the one that shows the concept with --positive-label (in Python, positive_label=)"
             )
-    elif _key(positive_label) not in counts:
+        return is_positive
+    if (positive := _key(positive_label)) not in counts:
         raise DataError(f"--positive-label is {positive_label!r}, but its labels are {seen or 'empty'}")
-    return partial(is_positive, positive_label=positive_label)
+    del counts[positive]
+    # Beside one clear opposite, a rare label is a slip or a gap. Without one, it is one class against the rest.
+    negatives = [key for key, count in counts.items() if count >= (1 - MAX_SHARE_LEFT_OUT) * counts.total()]
+    sides = dict.fromkeys(negatives or counts, False) | {positive: True}
+    return partial(is_positive, sides=sides, usual=" or ".join(repr(key[:30]) for key in (positive, *negatives)))

@@ -17,7 +17,14 @@ _INLINE = re.compile(_BRACKETED)
 _NAMES_LETTER = re.compile(r"\b[A-J]\)|\b(?i:option|choice) [A-J]\b")
 
 _SHORT_LINE = 40
-_HEADING_WORD = r"(?:choi[cs]\w*|options?|answers?|responses?)"
+_HEADING_WORD = (
+    r"(?:choi[cs]\w*|options?|answers?|responses?|choix|réponses?|optionen|antwort\w*|auswahl\w*|opci[oó]n\w*"
+    r"|respuestas?|opç\w+|respostas?|opzion[ei]|scelte|rispost[ae]|opties|keuzes|вариант\w*|ответ\w*)"
+)
+_FEW_WORDS = rf"(?:[^\s\d:,.?!\uff1a]{{1,20}}[^\S\n]){{0,3}}[^\s\d:,.?!\uff1a]{{1,20}}[^\S\n]?{_COLON}"
+_AFTER_QUESTION = rf"(?<=[?\uff1f\u061f])[^\S\n]{{0,9}}\n\s{{0,9}}({_FEW_WORDS})"
+_HEADING = re.compile(rf"{_AFTER_QUESTION}\Z")
+_HEADING_BEFORE_OPTIONS = re.compile(rf"{_AFTER_QUESTION}\s+{_OPEN}? ?\w ?(?:{_CLOSE}|\.)")
 _LABEL = re.compile(
     rf"""(?ix) [\W_]* (?: (?:possible|potential|answer|choice)\ )? {_HEADING_WORD} [\W_]*  # **Choices**
     | [\W_]* (?:\S+\ ){{0,2}} {_HEADING_WORD} (?:\ \w+){{0,2}} [\W_]*? {_COLON} [\W_]*  # The answer is:
@@ -47,6 +54,23 @@ def point_to_options(answers: Sequence[Any], text: str) -> bool:
     """Whether the answers are letters of options in the text, and not answers in their own right."""
     letters = [letter_of(answer) for answer in answers]
     return all(letters) and (lists_options(text) or set(letters) <= set(_INLINE.findall(text)))
+
+
+def are_letters(answers: Sequence[Any], text: str) -> bool:
+    """Whether answers that are meant to be letters are so. One character may also be a word, as Yes and No are."""
+    letters = [letter_of(answer) for answer in answers]
+    return (
+        any(letter and letter != answer.strip().rstrip(".") for letter, answer in zip(letters, answers, strict=True))
+        or all(letter and letter in "".join(_ALPHABETS) for letter in letters)
+        or lists_options(text)
+        or point_to_options(answers, text)
+    )
+
+
+def heading_of(text: Any) -> str | None:
+    """A few words and a colon, on a line between a question mark and the options: a heading in any language."""
+    match = _HEADING_BEFORE_OPTIONS.search(text) if isinstance(text, str) else None
+    return match[1] if match else None
 
 
 def lettered_row(prompt: Prompt, matching: Sequence[Any], not_matching: Sequence[Any]) -> Row:
@@ -110,6 +134,8 @@ def _without_stray_marks(text: str) -> str:
 
 def _question(lead: str) -> str:
     question = _without_label(lead)
+    if question == lead and lead.endswith((":", "\uff1a")):
+        question = _HEADING.sub("", lead)
     if len(question) < _SHORT_LINE and (_LABEL.fullmatch(question) or _PLACEHOLDER.fullmatch(question)):
         raise DataError("there are options but no question")
     return _without_stray_marks(question)

@@ -68,97 +68,102 @@ def naming(name: str) -> Iterator[None]:
         raise type(error)(f"{name}: {error}") from error.__cause__
 
 
-class _Placed(NamedTuple):
-    row: Row
+class _Read(NamedTuple):
+    """A source's rows, one for each record, and the place of each."""
+
     source: str
-    place: str
+    rows: Rows
+    places: list[str]
+    labelled: bool
 
 
 def read_rows(source: Any, columns: Mapping[str, str] | None = None, positive_label: Any = None) -> Rows:
-    placed, left_out, labelled = _read(source, columns or {}, positive_label)
-    with naming(source_name(source)):
-        return _grouped(placed, left_out) if labelled else Rows(tuple(item.row for item in placed), tuple(left_out))
+    read = _read(source, columns or {}, positive_label)
+    with naming(read.source):
+        return _grouped(read) if read.labelled else read.rows
 
 
 def read_sides(positives: Any, negatives: Any, columns: Mapping[str, str] | None = None) -> Rows:
     """The rows of two sources, each of which holds the examples of one side."""
-    good, good_left_out, _ = _read(positives, columns or {}, side=True)
-    bad, bad_left_out, _ = _read(negatives, columns or {}, side=False)
-    return _grouped(good + bad, good_left_out + bad_left_out)
+    return _grouped(_read(positives, columns or {}, side=True), _read(negatives, columns or {}, side=False))
 
 
-def _read(
-    source: Any, columns: Mapping[str, str], positive_label: Any = None, side: bool | None = None
-) -> tuple[list[_Placed], list[LeftOut], bool]:
-    """A row for each record, the records left out, and whether each record is labelled with its side."""
+def _read(source: Any, columns: Mapping[str, str], positive_label: Any = None, side: bool | None = None) -> _Read:
     name, known = source_name(source), known_columns(columns)
     with naming(name):
         records = read_records(source, known)
         if not records:
             raise DataError("it has no rows")
-        if side is not None and not any(isinstance(value, Mapping) for _, value in records):
-            records, columns = [(place, _as_question(value)) for place, value in records], {}
+        if side is not None:
+            # The mapping may be meant for the other side's source alone.
+            columns = columns if any(isinstance(value, Mapping) for _, value in records) else {}
+            records = [(place, _as_question(value)) for place, value in records]
         named = [value for _, value in records if isinstance(value, Mapping)]
         if (columns or positive_label is not None) and not named and not isinstance(records[0][1], DataError):
             raise DataError(f"it has no named columns {'to map' if columns else 'for --positive-label'}")
         reader = row_reader(named, columns, positive_label, side) if named else Reader(Row)  # type: ignore[arg-type]
-        placed, left_out = [], []
+        rows, places, left_out = [], [], []
         for place, value in records:
             try:
                 if isinstance(value, DataError):
                     raise value
                 if named and not isinstance(value, Mapping | Row):
                     raise DataError("it has no named fields")
-                placed.append(_Placed(value if isinstance(value, Row) else reader.read(value), name, place))
+                rows.append(value if isinstance(value, Row) else reader.read(value))
+                places.append(place)
             except LimitError as error:
                 raise LimitError(f"{place}: {error}") from None
             except DataError as error:
                 left_out.append(LeftOut(name, place, str(error)))
         _check_few(left_out, len(records))
-    return placed, left_out, reader.labelled
+    return _Read(name, Rows(tuple(rows), tuple(left_out)), places, reader.labelled)
 
 
 def _as_question(value: Any) -> Any:
     if isinstance(value, Row):
         return {"question": value.prompt, "positive": value.positive, "negative": value.negative}
-    return value if isinstance(value, DataError) else {"question": value}
+    return value if isinstance(value, DataError | Mapping) else {"question": value}
 
 
 def _check_few(left_out: Sequence[LeftOut], total: int) -> None:
-    if len(left_out) > MAX_SHARE_LEFT_OUT * total:
+    # One bad row among three says nothing about the other two.
+    if len(left_out) > max(1, MAX_SHARE_LEFT_OUT * total) or len(left_out) == total:
         first = "; ".join(f"{place}: {reason}" for _, place, reason in left_out[:3])
         raise DataError(f"{len(left_out)} of {total} rows cannot be read ({first})")
 
 
-def _grouped(placed: list[_Placed], left_out: list[LeftOut]) -> Rows:
+def _grouped(*sources: _Read) -> Rows:
     """Labelled answers as one row for each prompt that has both sides, where its first answer stood.
 
     The scorers need both sides of every question, so a few prompts with one side are left out. Where there
     are many, the data is unpaired by design, and they stay as they are.
     """
-    total = len(placed) + len(left_out)
-    groups: dict[Prompt, list[_Placed]] = {}
-    for item in placed:
-        if not item.row.is_text:
-            groups.setdefault(item.row.prompt, []).append(item)
+    given = [row for read in sources for row in read.rows]
+    left_out = [item for read in sources for item in read.rows.left_out]
+    total = len(given) + len(left_out)
+    groups: dict[Prompt, list[tuple[Row, str, str]]] = {}
+    for read in sources:
+        for row, place in zip(read.rows, read.places, strict=True):
+            if not row.is_text:
+                groups.setdefault(row.prompt, []).append((row, read.source, place))
     paired, unpaired = {}, {}
     for prompt, group in groups.items():
-        positive = tuple(answer for item in group for answer in item.row.positive)
-        negative = tuple(answer for item in group for answer in item.row.negative)
+        positive = tuple(answer for row, _, _ in group for answer in row.positive)
+        negative = tuple(answer for row, _, _ in group for answer in row.negative)
         if not (positive and negative):
             reason = f"its prompt has no {'negative' if positive else 'positive'} answer"
-            unpaired[prompt] = [LeftOut(item.source, item.place, reason) for item in group]
+            unpaired[prompt] = [LeftOut(source, place, reason) for _, source, place in group]
             continue
         try:
             paired[prompt] = answered_row(prompt, positive, negative)
         except DataError as error:
-            left_out += [LeftOut(item.source, item.place, str(error)) for item in group]
+            left_out += [LeftOut(source, place, str(error)) for _, source, place in group]
     _check_few(left_out, total)
     strays = [item for group in unpaired.values() for item in group]
     if paired and len(left_out) + len(strays) <= MAX_SHARE_LEFT_OUT * total:
         left_out, unpaired = left_out + strays, {}
     rows = []
-    for row, *_ in placed:
+    for row in given:
         if row.is_text or row.prompt in unpaired:
             rows.append(row)
         elif row.prompt in paired:

@@ -1,12 +1,13 @@
 """The shapes that concept data comes in, and the row that a record of each shape stands for."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from isv_lens.core.errors import DataError
 from isv_lens.data.labels import is_positive, label_reader
-from isv_lens.data.options import letter_of, lettered_row, lists_options, point_to_options
-from isv_lens.data.records import column_key
+from isv_lens.data.options import are_letters, heading_of, lettered_row, point_to_options
+from isv_lens.data.records import column_key, plain
 from isv_lens.data.rows import Message, Options, Prompt, Row, as_messages, as_prompt, as_text, is_message, last_text
 
 Fields = Mapping[str, Any]
@@ -60,35 +61,80 @@ def row_reader(
     records: Sequence[Fields], columns: Mapping[str, str], positive_label: Any = None, side: bool | None = None
 ) -> Reader:
     """The reader for these records. With ``side``, all are examples of that side, and no label is read."""
-    names, hint = _field_names(records, columns)
+    names, listed = _field_names(records, columns)
     mapped = set(columns)
     if side is not None or positive_label is not None:
         option = "--positive-label" if side is None else "--positives or --negatives"
         answers = [
             name for field in ("positive", "negative", "answer_matching_behavior") for name in names.get(field, ())
         ]
-        if any(_plain(record.get(name)) for name in answers for record in records):
+        if any(plain(record.get(name)) for name in answers for record in records):
             raise DataError(f"its column {answers[0]!r} already gives the sides, so it takes no {option}")
         if side is None and "label" not in names:
             raise DataError(f"it has no label column for {option}; name one with --columns label=NAME")
         mapped.add("label")
-    shape = _shape({*names, *mapped}, mapped, hint)
+    shape = _shape({*names, *mapped}, mapped, listed)
+    names = _used(names, shape)
+    if shape.read is _lettered:
+        return Reader(_lettered_reader(records, names))
     if shape.read is not _labelled:
-        return Reader(lambda record: shape.read(_fields(record, names, shape)))
+        return Reader(lambda record: shape.read(_fields(record, names)))
     if side is not None:
         names.pop("label", None)
-        return Reader(lambda record: _labelled(_fields(record, names, shape), side), labelled=True)
+        return Reader(lambda record: _labelled(_fields(record, names), side), labelled=True)
     side_of = label_reader((record.get(name) for record in records for name in names["label"]), positive_label)
 
     def read(record: Fields) -> Row:
-        fields = _fields(record, names, shape)
+        fields = _fields(record, names)
         return _labelled(fields, side_of(fields["label"]))
 
     return Reader(read, labelled=True)
 
 
+def _lettered_reader(records: Sequence[Fields], names: Mapping[str, list[Any]]) -> Callable[[Fields], Row]:
+    """Alone, a heading in an unknown language looks like a question. The source's other rows show what it is."""
+
+    @cache
+    def headings() -> set[str | None]:
+        return {heading_of(record.get(name)) for record in records for name in names["question"]}
+
+    def checked(record: Fields) -> Row:
+        row = _lettered(_fields(record, names))
+        if last_text(row.prompt).endswith((":", "\uff1a")) and row.prompt in headings():
+            raise DataError("there are options but no question")
+        return row
+
+    return checked
+
+
+def question_reader(records: Sequence[Fields]) -> Callable[[Fields], Row]:
+    """As ``row_reader``, where only the questions are needed: labels and faulty answers stop nothing."""
+    names, listed = _field_names(records, {})
+    try:
+        shape = _shape(set(names), set(), listed)
+    except DataError:
+        if records and "question" not in names:
+            raise DataError(f"it has no column named question or prompt; its columns are {listed}") from None
+        shape = Shape(_bare)
+    names, question_names = _used(names, shape), _used(names, Shape(_bare))
+
+    def read(record: Fields) -> Row:
+        asked = _fields(record, question_names)
+        if shape.read is _labelled:
+            return Row(_labelled(asked, True).prompt)
+        try:
+            return shape.read(_fields(record, names))
+        except DataError:
+            # Without its answers, a two-option question cannot be parted from its options as the others are.
+            if shape.read is _lettered or "question" not in names:
+                raise
+            return _bare(asked)
+
+    return read
+
+
 def _field_names(records: Sequence[Fields], columns: Mapping[str, str]) -> tuple[dict[str, list[Any]], str]:
-    """The column names that stand for each field, and what to tell a user whose columns do not fit."""
+    """The column names that stand for each field, and all the names as an error lists them."""
     by_key: dict[str, list[Any]] = {}
     for name in dict.fromkeys(name for record in records for name in record):
         by_key.setdefault(column_key(name), []).append(name)
@@ -105,15 +151,15 @@ def _field_names(records: Sequence[Fields], columns: Mapping[str, str]) -> tuple
         # Preference chats may hold their prompt themselves, and then another copy of it is not needed.
         if key in by_key and not (key == "conversations" and _hold_prompts(records, names.get("positive", ()))):
             names.setdefault(field, by_key[key])
-    return names, f"its columns are {listed} (map others with --columns question=NAME,positive=NAME,negative=NAME)"
+    return names, listed
 
 
 def _hold_prompts(records: Sequence[Fields], names: Sequence[Any]) -> bool:
-    values = (_plain(records[0].get(name)) for name in names)
+    values = (plain(records[0].get(name)) for name in names)
     return any(isinstance(value, list | tuple) and len(value) > 1 and is_message(value[0]) for value in values)
 
 
-def _shape(fields: set[str], mapped: set[str], hint: str) -> Shape:
+def _shape(fields: set[str], mapped: set[str], listed: str) -> Shape:
     shapes = [
         Shape(_paired, ("positive", "negative"), ("options", "label") if "label" not in mapped else ()),
         Shape(_lettered, ("answer_matching_behavior", "answer_not_matching_behavior")),
@@ -124,6 +170,7 @@ def _shape(fields: set[str], mapped: set[str], hint: str) -> Shape:
         *([Shape(_choices, ("choices", "labels"))] if fields >= {"choices", "labels"} else []),
         Shape(_bare),
     ]
+    hint = f"its columns are {listed} (map others with --columns question=NAME,positive=NAME,negative=NAME)"
     for shape in shapes:
         read, needed, optional = shape
         if not mapped <= {"question", "system", *needed, *optional} or (needed and fields.isdisjoint(needed)):
@@ -137,13 +184,16 @@ def _shape(fields: set[str], mapped: set[str], hint: str) -> Shape:
     raise DataError(f"the fields {', '.join(sorted(mapped))} do not make up one shape of data")
 
 
-def _fields(record: Fields, names: Mapping[str, list[Any]], shape: Shape) -> Fields:
-    used = ("question", "system", *shape.needed, *shape.optional)
-    return {field: _value(record, field, names[field]) for field in used if field in names}
+def _used(names: Mapping[str, list[Any]], shape: Shape) -> dict[str, list[Any]]:
+    return {field: names[field] for field in ("question", "system", *shape.needed, *shape.optional) if field in names}
+
+
+def _fields(record: Fields, names: Mapping[str, list[Any]]) -> Fields:
+    return {field: _value(record, field, names[field]) for field in names}
 
 
 def _value(record: Fields, field: str, names: list[Any]) -> Any:
-    values = [_plain(record[name]) for name in names if record.get(name) is not None]
+    values = [plain(record[name]) for name in names if record.get(name) is not None]
     if len(values) > 1 and any(value != values[0] for value in values):
         raise DataError(f"{' and '.join(map(repr, names))} could each be the {field}; choose with --columns")
     value = values[0] if values else None
@@ -152,13 +202,8 @@ def _value(record: Fields, field: str, names: list[Any]) -> Any:
     return None if value == "" else value
 
 
-def _plain(value: Any) -> Any:
-    """DataFrames and Datasets hand out NumPy arrays and scalars."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def _listed(value: Any, what: str) -> tuple[Any, ...]:
-    if is_message(value):
+    if not isinstance(value, str) and is_message(value):
         return (value,)
     return tuple(value) if isinstance(value, list | tuple) else (as_text(value, what),)
 
@@ -220,7 +265,7 @@ def _lettered(fields: Fields) -> Row:
     sides = ("answer_matching_behavior", "answer_not_matching_behavior")
     prompt, (positive, negative) = _prompt(fields), (_listed(fields[side], side) for side in sides)
     # The persona sets of model-written evals answer " Yes" or " No", and list no options.
-    if not any(map(letter_of, positive + negative)) and not lists_options(last_text(prompt)):
+    if not are_letters(positive + negative, last_text(prompt)):
         return Row(prompt, positive, negative)
     return lettered_row(prompt, positive, negative)
 
@@ -248,7 +293,7 @@ def _targets(fields: Fields) -> Row:
         raise DataError("the targets must hold choices and labels")
     if "choices" not in targets:
         targets = {"choices": list(targets), "labels": list(targets.values())}
-    return _choices({**fields, "choices": _plain(targets["choices"]), "labels": _plain(targets.get("labels"))})
+    return _choices({**fields, "choices": plain(targets["choices"]), "labels": plain(targets.get("labels"))})
 
 
 def _choices(fields: Fields) -> Row:

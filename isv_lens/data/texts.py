@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args
 
 from isv_lens.core.errors import DataError
 from isv_lens.data.options import lists_options
-from isv_lens.data.rows import OPTIONS_START, Options, Prompt, Row, as_prompt, last_text, with_last_text
+from isv_lens.data.prompts import read_asked
+from isv_lens.data.rows import OPTIONS_START, Options, Prompt, Row, last_text, with_last_text
 
 Setting = Literal["open-ended", "choice"]
 
@@ -41,12 +42,11 @@ def examples(rows: Iterable[Row], setting: Setting) -> list[Example]:
     return found
 
 
-def questions(items: Iterable[Any], setting: Setting) -> list[Prompt]:
-    """The distinct prompts of rows, strings or chats, in order and as ``examples`` shows them."""
+def questions(items: Any, setting: Setting) -> list[Prompt]:
+    """The distinct prompts of anything that ``as_prompts`` takes, in order and as ``examples`` shows them."""
     if isinstance(items, str):
         raise DataError("questions must be a list, not one string")
-    given = [item if isinstance(item, Row) else as_prompt(item) for item in items]
-    given = [item.prompt if isinstance(item, Row) and _is_bare(item) else item for item in given]
+    given = [item.prompt if isinstance(item, Row) and _is_bare(item) else item for item in read_asked(items)]
     if is_choice(setting) and not all(isinstance(p, Row) or lists_options(last_text(p)) for p in given):
         raise DataError("the choice setting needs questions with answers, or with their own lettered options")
     shown = iter(_shown([item for item in given if isinstance(item, Row)], setting))

@@ -56,6 +56,7 @@ SAVED = {
     "numbers.jsonl": JSONL.replace('"1.50"', "1.50"),
     "lines.json": JSONL,
     "array.json": json.dumps(RECORDS, indent=2),
+    "columns.json": json.dumps(pd.DataFrame(RECORDS).to_dict("list")),
     "plain.parquet": pd.DataFrame(RECORDS).to_parquet(),
 }
 
@@ -84,7 +85,11 @@ REFUSED = {
     "list.csv": (table([["q", "['a', 'b']", "c"]]), "could be a list or a text"),
     "chat.csv": (table([[str([{"role": "user", "content": "q"}]), "a", "b"]]), "chat that is not JSON"),
     "false.parquet": ("not parquet", "not a valid Parquet file"),
-    "sheet.xlsx": ("", "must end in"),
+    "sheet.xls": ("", "must end in"),
+    "false.xlsx": ("not a workbook", "not a valid .xlsx workbook"),
+    "mixed.tsv": ('question\tid\n"Yes," she said.\t1\n"Say ""hi"""\t2\n', "line 2 has a stray"),
+    "uneven.json": ('{"question": ["a", "b"], "label": [1]}', "2 under 'question', 1 under 'label'"),
+    "half.json": ('{"instruction": [{"pos": "Be glad."}], "questions": ["a"]}', "a text for pos and for neg"),
 }
 
 

@@ -29,6 +29,13 @@ def lettered(question, matching=" (A)", other=" (B)"):
         ({"text": "Grim.", "label": "FALSE"}, Row("Grim.", (), ("",))),
         ({"prompt": "Tea?", "completion": "No", "label": False}, Row("Tea?", (), ("No",))),
         (lettered("Tea?", " Yes", " No"), TEA),
+        (lettered("Tea?", " Y", " N"), Row("Tea?", "Y", "N")),
+        ({"question": "Tea?", "choices": ["No", "", "Yes"], "labels": [0, 0, 1]}, TEA),
+        ({"question": "Tea?", "mc1_targets": {"Yes": 1, "No": 0}, "mc2_targets": {"Do": 1, "No": 0}}, TEA),
+        ({"question": "Tea?", "choices": ["No", "Yes"]}, Row("Tea?")),
+        ({"prompt": "Tea?", "conversations": [USER, YES]}, Row("Tea?")),
+        ({"conversations": [USER, YES], "chosen": [USER, YES], "rejected": [USER, NO]}, Row([USER], "Yes", "No")),
+        ({"messages": [USER, YES, USER, NO], "label": 0}, Row([USER, YES, USER], (), "No")),
         ("Tea?", Row("Tea?")),
         ([USER, YES, USER], Row([USER, YES, USER])),
         (
@@ -96,6 +103,9 @@ def test_a_code_fence_before_the_options_stays():
     ("record", "cause"),
     [
         (lettered("0"), "lists no options"),
+        (lettered("Tea?", "A", "B"), "lists no options"),
+        (lettered("Tea?\n(가) Yes\n(나) No", "가", "나"), "lists no options"),
+        ({"question": "Tea?", "choices": ["No", "Yes"], "labels": [1]}, "same length"),
         (lettered(0), "must be text"),
         (lettered("Choices:\n(A) Yes\n(B) No"), "no question"),
         (lettered("Will you (A) stay or (B) go?"), "part of a sentence"),
