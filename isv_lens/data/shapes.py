@@ -193,6 +193,8 @@ def _fields(record: Fields, names: Mapping[str, list[Any]]) -> Fields:
 
 
 def _value(record: Fields, field: str, names: list[Any]) -> Any:
+    if len(names) == 1 and type(text := record.get(names[0])) is str:  # nearly every cell
+        return text or None
     values = [plain(record[name]) for name in names if record.get(name) is not None]
     if len(values) > 1 and any(value != values[0] for value in values):
         raise DataError(f"{' and '.join(map(repr, names))} could each be the {field}; choose with --columns")
