@@ -2,13 +2,41 @@
 
 import hashlib
 import json
+import os
+import re
 from importlib.metadata import version
+from pathlib import PureWindowsPath
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from isv_lens.core.errors import MismatchError
 from isv_lens.core.sites import Kind
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_PATH_START = r"(?:file://|~[\w.-]*|[A-Za-z]:|\\|(?:[\w.-]+[/\\])*\.\.)?[/\\]"
+_URL_OR_PATH = re.compile(
+    rf"""(?P<url>\b(?!file:)[a-z][\w+.-]+://\S+)
+    | (?<=['"`]) {_PATH_START} \w[^'"`\n]* (?=['"`])  # in quotes, where it may hold spaces
+    | (?<![^\s=,;:'"`(\[{{]) (?:[A-Za-z]:|\\)\\  # on Windows, a folder's name often does
+      (?:\.\.?\\|[^\n\\/:=,"]*(?<![ .])\\)* [^\s,;'"`]*
+    | (?<![^\s=,;:'"`(\[{{]) (?!\\) {_PATH_START} [^\s,;:'"`]+""",
+    re.VERBOSE,
+)
+_HOME = re.compile(r"(.*[/\\](home|Users)[/\\]+[^/\\]+|/root)[/\\.]*")
+# The folders that the records read in this process named, by fingerprint and last name. They go no further.
+named_folders: dict[tuple[str, str], str] = {}
+
+
+def without_paths(text: str) -> str:
+    """`text` with each path that leads out of the working folder cut to its last name. URLs and hub ids stay."""
+    return _URL_OR_PATH.sub(lambda match: match["url"] or _last_name(match[0]), text)
+
+
+def _last_name(path: str) -> str:
+    """A home folder's is the user's name."""
+    is_home = _HOME.fullmatch(path) or path.rstrip("/\\.") == os.path.expanduser("~")  # noqa: PTH111 (never raises)
+    return "~" if is_home else PureWindowsPath(path).name or "."  # that class knows both separators
 
 
 def library_versions() -> dict[str, str]:
@@ -52,19 +80,36 @@ class Identity(Record):
         named = [part for part, differs in parts.items() if differs]
         if named or not comparable:  # the internals follow from the parts above, so they would only repeat them
             return named
-        return [name for name, value in self.internals.items() if value != other.internals.get(name)]
+        return [name for name, value in self.internals.items() if value != other.internals.get(name, value)]
 
 
 class ModelInfo(Record):
     """A model. Its name does not identify it: a fine-tune reports its base's name."""
 
-    name: str
+    name: str  # a hub id, or a folder's last name
     revision: str | None
     dtype: str
     fingerprint: str  # of the weights in any order and the chat template; all that format 1 stored
     adapter: str | None = None
     quantize: str | None = None
     identity: Identity | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hide_folders(cls, fields: Any) -> Any:
+        """Records are shared, and a path tells who made them. Format 1 stored paths as they were typed."""
+        if not isinstance(fields, dict):
+            return fields
+        fields = dict(fields)
+        for key in ("name", "adapter"):
+            if not isinstance(source := fields.get(key), str):
+                continue
+            may_be_relative = not fields.get("identity") and not (key == "name" and fields.get("revision"))
+            is_path = re.search(r"[/\\]", source) and not HUB_ID.fullmatch(source)
+            if is_path or (may_be_relative and os.path.isdir(source)):  # noqa: PTH112 (never raises)
+                fields[key] = _last_name(source)
+                named_folders[str(fields.get("fingerprint")), fields[key]] = source
+        return fields
 
     def differences(self, other: "ModelInfo") -> list[str]:
         """What makes `other` another model, in plain phrases. Hooks, dtype, device and name do not."""

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from isv_lens.core.provenance import ModelInfo, library_versions
+from isv_lens.core.provenance import ModelInfo, library_versions, without_paths
 from isv_lens.exporting.checking import Check
 from isv_lens.exporting.gguf_format import FILE
 from isv_lens.hooks import Bundle
@@ -47,7 +47,7 @@ def write_card(
     about = [f"- Model: {_code(model.name)}" + (f" at {_code(model.revision)}" if model.revision else "")]
     about += [f"- With the adapter {_code(model.adapter)}"] if model.adapter else []
     about += [f"- Quantised to {model.quantize}"] if model.quantize else []
-    about += [f"- Fingerprint of its weights and chat template: {model.fingerprint}"]
+    about += [f"- Id of its weights, config, tokenizer, chat template and end tokens: {model.short_id}"]
     about += [f"- Chat template arguments: {_code(json.dumps(bundle.provenance.template_args))}"]
     masked = any(item.positions != "all" for item in bundle.interventions)
     sections = [
@@ -72,7 +72,7 @@ def describe_effect(effect: Effect) -> list[str]:
     if effect.unsteered and effect.steered:
         before, after = effect.unsteered, effect.steered
         lines = [
-            f"Score by {_code(str(effect.scorer))} on {effect.n_questions} test questions of "
+            f"Score by {_code(without_paths(str(effect.scorer)))} on {effect.n_questions} test questions of "
             f"{_code(str(effect.concept))}, with 95% intervals: {_score(before)} unsteered, {_score(after)} steered."
         ]
         if not math.isnan(before.degraded + after.degraded):
@@ -92,7 +92,7 @@ def describe_check(format: str, check: Check) -> str:
 def _steering(part: Steer, model: ModelInfo) -> str:
     settings, fitted = part.settings, part.provenance
     facts = [f"Concept {_code(fitted.concept)}"]
-    if fitted.model.fingerprint != model.fingerprint:
+    if fitted.model.differences(model):
         facts.append(f"fitted on another model, {_code(str(fitted.model))}")
     if "method" in settings:
         facts.append(f"{_code(settings['method'])} with alpha {settings['alpha'] * settings.get('scale', 1):g}")

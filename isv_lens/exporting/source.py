@@ -16,9 +16,10 @@ from isv_lens.core.errors import ModelError
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.bridge import share_weights
 from isv_lens.models.checksums import of_weights
-from isv_lens.models.identity import fingerprint
+from isv_lens.models.identity import end_tokens, identify, same_tokenizer
 from isv_lens.models.loading import load_tokenizer, no_load_report, origin_of
 from isv_lens.models.planning import hub_errors
+from isv_lens.models.template import has_bos
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
@@ -67,12 +68,14 @@ def checkpoint_of(lm: ModelAdapter) -> Checkpoint | None:
 
 
 def stored_model(lm: ModelAdapter) -> tuple[Checkpoint, Any] | None:
-    """The model's checkpoint and the model in it, if that still holds exactly the weights in memory."""
+    """The model's checkpoint and the model in it, if that is still exactly the model in memory."""
     checkpoint = checkpoint_of(lm)
     with suppress(ModelError):  # moved or deleted since
         if checkpoint and checkpoint.shards():
             model, tokenizer = checkpoint.load()[0], load_tokenizer(checkpoint.source, checkpoint.revision)
-            if fingerprint(of_weights(model), tokenizer) == lm.info.fingerprint:
+            ends = end_tokens(tokenizer, model.generation_config.eos_token_id)
+            stored = identify(model, tokenizer, of_weights(model), ends)
+            if lm.info.identity and not lm.info.identity.differences(stored):
                 return checkpoint, model
     return None
 
@@ -112,14 +115,14 @@ def no_checkpoint(lm: ModelAdapter) -> ModelError:
 
 def plain_tokenizer(lm: ModelAdapter) -> Any:
     """The stored tokenizer if it is still the model's, since TransformerLens edits the one that it holds."""
-    origin, own = origin_of(lm.model), lm.tokenizer
+    origin = origin_of(lm.model)
     checkpoint = Checkpoint(origin.name, origin.revision) if origin.adapter and origin.name else checkpoint_of(lm)
     with suppress(ModelError):
         if checkpoint:
             stored = load_tokenizer(checkpoint.source, checkpoint.revision)
-            if stored.chat_template == own.chat_template and stored.get_vocab() == own.get_vocab():
+            if same_tokenizer(stored, lm.tokenizer) and stored.eos_token == lm.tokenizer.eos_token:
                 return stored
-    own = copy.deepcopy(own)
-    if own.bos_token == own.eos_token and not own.init_kwargs.get("bos_token"):
-        own.bos_token = None  # TransformerLens gave it one
-    return own
+    tokenizer = copy.deepcopy(lm.tokenizer)
+    if not has_bos(tokenizer):
+        tokenizer.bos_token = None
+    return tokenizer

@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from isv_lens.core.errors import InputError, ModelError, StorageError
+from isv_lens.core.provenance import without_paths
 from isv_lens.core.sites import Kind
 from isv_lens.exporting.offsets import Offsets, find_module, head_module
 from isv_lens.exporting.source import (
@@ -41,6 +42,7 @@ _COMPANIONS = (
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
     *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
 )
+_MAY_HOLD_PATH = re.compile("(path|file|dir|folder|name|model|tower)$")  # a token or a template only looks like one
 _SHARD_SIZE = "2GB"  # of a model that is saved from memory, where each shard passes through the host
 
 Biases = dict[tuple[int, str], Float[Tensor, " width"]]  # by layer, and the module's path in its block
@@ -108,9 +110,11 @@ def write_weights(folder: Path, offsets: Offsets, layout: Layout, lm: ModelAdapt
         plain_tokenizer(lm).save_pretrained(folder)
         shards = Checkpoint(str(folder)).shards()
     _write_shards(folder, shards, _biases(blocks_of(plain), offsets, layout), layout)
-    config = json.loads((folder / "config.json").read_bytes())
-    config.get("text_config", config).update(layout.flags)
-    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    for file in folder.glob("*config.json"):
+        config = json.loads(file.read_bytes(), object_hook=_without_origins)
+        if file.name == "config.json":
+            config.get("text_config", config).update(layout.flags)
+        file.write_text(json.dumps(config, indent=2), encoding="utf-8")
     return stored is not None
 
 
@@ -121,6 +125,16 @@ def read_weights(folder: Path, dtype: torch.dtype) -> Any:
     if stray := sorted([*report["missing_keys"], *dropped]):
         raise ModelError(f"The checkpoint does not reload whole: {stray[0]} is lost. Use the hooks format.")
     return model
+
+
+def _without_origins(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers and trainers note in a config where its files were, which would tell the recipient who made it."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if not key.endswith("name_or_path")
+        and not (_MAY_HOLD_PATH.search(key) and isinstance(value, str) and without_paths(value) != value)
+    }
 
 
 def _skeleton(config: Any, flags: dict[str, bool]) -> nn.ModuleList:

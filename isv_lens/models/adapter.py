@@ -17,6 +17,7 @@ from isv_lens.core.sites import Kind, Point, Shape
 from isv_lens.models import checksums, identity
 from isv_lens.models.bridge import check_bridge, is_bridge
 from isv_lens.models.loading import is_hugging_face, load_model, origin_of
+from isv_lens.models.locations import absolute, remember
 from isv_lens.models.user_hooks import hooked_modules
 
 Model = Any  # a TransformerBridge or HookedTransformer; most functions also take a Hugging Face model
@@ -98,14 +99,11 @@ class ModelAdapter:
     def end_tokens(self) -> frozenset[int]:
         """Every token that ends the model's turn."""
         tokenizer, recorded = self.model.tokenizer, origin_of(self.model).end_tokens
-        ends = [getattr(tokenizer, "eos_token_id", None)]
         if self.hugging_face is not None:
-            ends.append(self.hugging_face.generation_config.eos_token_id)
-        elif recorded:  # a HookedTransformer keeps no generation config
-            ends += recorded
-        elif source := getattr(tokenizer, "name_or_path", None):
-            ends.append(_stored_end_tokens(source))
-        return frozenset(i for end in ends if end is not None for i in (end if isinstance(end, list) else [end]))
+            return identity.end_tokens(tokenizer, self.hugging_face.generation_config.eos_token_id)
+        # A HookedTransformer keeps no generation config; its tokenizer knows where that is.
+        source = getattr(tokenizer, "name_or_path", None)
+        return identity.end_tokens(tokenizer, recorded or (_stored_end_tokens(source) if source else None))
 
     @cached_property
     def state(self) -> str:
@@ -115,16 +113,19 @@ class ModelAdapter:
     @cached_property
     def info(self) -> ModelInfo:
         origin, config = origin_of(self.model), getattr(self.hugging_face, "config", None)
+        source = origin.name or absolute(getattr(config, "name_or_path", None) or self.model.cfg.model_name)
         weights = identity.weights_of(self.model, self.state)
-        return ModelInfo(
-            name=origin.name or getattr(config, "name_or_path", None) or self.model.cfg.model_name,
+        info = ModelInfo(
+            name=source,
             revision=origin.revision,
             dtype=str(self.dtype).removeprefix("torch."),
             fingerprint=identity.fingerprint(weights, self.model.tokenizer),
             adapter=origin.adapter,
             quantize=origin.quantize,
-            identity=identity.identify(self.model, weights, self.end_tokens),
+            identity=identity.identify(self.model, self.model.tokenizer, weights, self.end_tokens),
         )
+        remember(info, source, origin.adapter)
+        return info
 
     @cached_property
     def cache_key(self) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -32,13 +33,11 @@ def quick_state(model: nn.Module) -> str:
     """
     state = hashlib.sha256()
     samples: dict[torch.device, list[Tensor]] = {}
-    # A bridge's `parameters()` leaves out those that it made itself, such as GPT-2's split q, k and v.
-    made = (weight for module in model.modules() for weight in module._parameters.values() if weight is not None)
-    for weight in dict.fromkeys([*model.parameters(), *made]):
+    for weight in _all_parameters(model):
         edits = 0 if weight.is_inference() else weight._version
         state.update(f"{weight.data_ptr()} {weight.dtype} {weight.device} {edits}".encode())
         if not weight.is_meta:
-            flat = weight.data.permute(weight.data.dim_order()).reshape(-1)
+            flat = _flat(weight)
             samples.setdefault(weight.device, []).append(flat[:: flat.numel() // _SAMPLE | 1].float())
     for parts in samples.values():
         state.update(torch.cat(parts).cpu().numpy().tobytes())
@@ -46,25 +45,50 @@ def quick_state(model: nn.Module) -> str:
 
 
 def of_weights(model: nn.Module) -> Checksums:
-    sums = {name: checksum(weight) for name, weight in _weights(model)}
+    sums, scales = {}, {}
+    for prefix, module in _modules(model):
+        with align_module_device(module):  # fetches offloaded weights
+            for name, weight in module.named_parameters(prefix, recurse=False):
+                sums[name] = checksum(weight.data)
+                if state := getattr(weight, "quant_state", None):  # a 4-bit weight keeps its scales apart
+                    scales[name] = checksum(state.absmax)
     # A set, because tied weights are one tensor on some devices and two on others.
     unordered = " ".join(sorted({plain for plain, _ in sums.values()}))
     # The names only give the order, so that most renamings in transformers change nothing.
-    return Checksums(unordered, digest([sums[name] for name in sorted(sums)]))
+    return Checksums(unordered, digest([sums[name] + scales.get(name, ()) for name in sorted(sums)]))
 
 
 def unrounded(model: nn.Module) -> str:
-    """A digest of the weights as they are stored, which costs about as much as running one token.
+    """A digest of all that the model holds, bit by bit, which costs about as much as running one token.
 
     It sees edits too small for bf16, and edits through `.data` that fall between the samples of `quick_state`.
     """
-    sums = {}
-    for name, weight in _weights(model):
-        flat = weight.permute(weight.dim_order()).reshape(-1).view(torch.uint8)
-        width = math.gcd(flat.numel(), flat.storage_offset(), 8)
-        words = flat.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[width])
-        sums[name] = _hash(words.view(-1, math.gcd(words.numel(), 4096)).sum(1))
-    return digest(sums)
+    sums = []
+    for tensor in (*_all_parameters(model), *buffers_of(model)):
+        if not tensor.is_meta:
+            flat = _flat(tensor).view(torch.uint8)
+            width = math.gcd(flat.numel(), flat.storage_offset(), 8)
+            words = flat.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[width])
+            sums.append(_hash(words.view(-1, math.gcd(words.numel(), 4096)).sum(1)))
+    # Such as an attention's scale or a norm's epsilon, which a module copies from the config.
+    numbers = [
+        [value for _, value in sorted(vars(module).items()) if isinstance(value, float)]
+        for _, module in _modules(model)
+    ]
+    return digest([sums, numbers])
+
+
+def buffers_of(model: nn.Module) -> list[Tensor]:
+    """The floating-point buffers that running the model leaves alone, in the order of their names."""
+    buffers = {}
+    for prefix, module in _modules(model):
+        # These kinds of RoPE swap their frequencies as they run, and keep the first as `original_inv_freq`.
+        swaps = re.search("dynamic|longrope", str(vars(module).get("rope_type")))
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point() and not buffer.is_meta and not (swaps and "original" not in name):
+                buffers[f"{prefix}.{name}"] = buffer[:8] if buffer.ndim > 1 else buffer  # a table of positions grows
+    # The bridge gives the unembedding a bias of zeros.
+    return [buffers[name] for name in sorted(buffers) if name != "head.bias" or buffers[name].any()]
 
 
 def checksum(weight: Shaped[Tensor, "..."]) -> tuple[str, str]:
@@ -84,16 +108,21 @@ def checksum(weight: Shaped[Tensor, "..."]) -> tuple[str, str]:
     return _hash(torch.cat(plain)), _hash(torch.cat(weighted))
 
 
-def modules_of(model: Any) -> Iterator[tuple[str, nn.Module]]:
+def _modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """The modules that a text goes through, in a bridge, a Hugging Face model or a HookedTransformer."""
     model = model.original_model if is_bridge(model) else model
     return text_modules(model) if isinstance(model, transformers.PreTrainedModel) else plain_modules(model)
 
 
-def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for prefix, module in modules_of(model):
-        with align_module_device(module):  # fetches offloaded weights
-            yield from ((name, weight.data) for name, weight in module.named_parameters(prefix, recurse=False))
+def _all_parameters(model: nn.Module) -> list[Tensor]:
+    # A bridge's `parameters()` leaves out those that it made itself, such as GPT-2's split q, k and v.
+    made = (weight for module in model.modules() for weight in module._parameters.values() if weight is not None)
+    return list(dict.fromkeys([*model.parameters(), *made]))
+
+
+def _flat(tensor: Shaped[Tensor, "..."]) -> Shaped[Tensor, " n"]:
+    """In the order of memory, which needs no copy."""
+    return tensor.data.permute(tensor.data.dim_order()).reshape(-1)
 
 
 def _hash(sums: Int[Tensor, " row"]) -> str:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import tokenizers
+import torch
 import transformers
 from torch import nn
 
 from isv_lens.core.provenance import Identity, digest
 from isv_lens.models.bridge import is_bridge
-from isv_lens.models.checksums import Checksums, checksum, modules_of, of_weights
+from isv_lens.models.checksums import Checksums, buffers_of, checksum, of_weights
 from isv_lens.models.template import template_state
 from isv_lens.models.user_hooks import hooked_modules
 
@@ -38,7 +39,7 @@ _PROBE = "A Cat's  HAT\t...\r\n\n 1234567.89 e\u0301 \xe9 \ufb01 \uff21 \u4e2d\u
 class _Reading(NamedTuple):
     weights: Checksums
     config: dict[str, str]
-    buffers: str
+    buffers: dict[str, str]
 
 
 _weights: WeakKeyDictionary[nn.Module, tuple[str, Checksums]] = WeakKeyDictionary()
@@ -60,8 +61,14 @@ def fingerprint(weights: Checksums, tokenizer: Any) -> str:
     return hashlib.sha256(f"{weights.unordered} {getattr(tokenizer, 'chat_template', None)}".encode()).hexdigest()[:32]
 
 
-def identify(model: Any, weights: Checksums, end_tokens: Iterable[int]) -> Identity:
-    config, buffers, tokenizer = settings_of(model), _buffers(model), model.tokenizer
+def end_tokens(tokenizer: Any, declared: int | Iterable[int] | None) -> frozenset[int]:
+    """The tokenizer's end token, and those that a generation config declares."""
+    ends = [getattr(tokenizer, "eos_token_id", None), *(declared if isinstance(declared, Iterable) else [declared])]
+    return frozenset(end for end in ends if end is not None)
+
+
+def identify(model: Any, tokenizer: Any, weights: Checksums, ends: Iterable[int]) -> Identity:
+    config, buffers = settings_of(model), _buffers(model)
     if model in _conversions:
         converted, original = _conversions[model]
         config = original.config | dict(config.items() - converted.config.items())
@@ -71,10 +78,10 @@ def identify(model: Any, weights: Checksums, end_tokens: Iterable[int]) -> Ident
         config=config,
         tokenizer="" if tokenizer is None else _tokenizer(tokenizer),
         template=digest(template_state(tokenizer)),
-        end_tokens=tuple(sorted(end_tokens)),
+        end_tokens=tuple(sorted(ends)),
         hooks=hooked_modules(model),
         libraries=f"transformers {transformers.__version__}, tokenizers {tokenizers.__version__}",
-        internals={"the buffers": buffers, "the tokenizer's rules": _rules(tokenizer)},
+        internals=buffers | {"the tokenizer's rules": _rules(tokenizer)},
     )
 
 
@@ -99,16 +106,16 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
             yield f"{prefix}{name}", digest(float(value) if isinstance(value, int) else value)[:8]
 
 
-def _buffers(model: nn.Module) -> str:
-    sums = {}
-    for prefix, module in modules_of(model):
-        # These kinds of RoPE swap their frequencies as they run, and keep the first as `original_inv_freq`.
-        swaps = re.search("dynamic|longrope", str(vars(module).get("rope_type")))
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.is_floating_point() and not buffer.is_meta and not (swaps and "original" not in name):
-                # A table of positions may grow as the model runs.
-                sums[f"{prefix}.{name}"] = checksum(buffer[:8] if buffer.ndim > 1 else buffer)
-    return digest([sums[name] for name in sorted(sums)])
+def _buffers(model: nn.Module) -> dict[str, str]:
+    """Nothing in fp16: a buffer is computed in fp32, and its rounding to bf16 cannot be told from that to fp16."""
+    buffers = buffers_of(model)
+    if any(buffer.dtype == torch.float16 for buffer in buffers):
+        return {}
+    return {"the buffers": digest([checksum(buffer) for buffer in buffers])}
+
+
+def same_tokenizer(tokenizer: Any, other: Any) -> bool:
+    return all(read(tokenizer) == read(other) for read in (template_state, _rules, _tokenizer))
 
 
 def _tokenizer(tokenizer: Any) -> str:

@@ -16,8 +16,11 @@ from safetensors import SafetensorError
 from isv_lens.core.errors import InputError, ModelError, first_line, require_extra
 from isv_lens.models.bridge import bridge_is_sound, build_bridge, check_decoder, share_weights
 from isv_lens.models.hooked import build_hooked_transformer
+from isv_lens.models.identity import end_tokens
+from isv_lens.models.locations import absolute
 from isv_lens.models.planning import Plan, Quantize, free_memory, hub_errors, plan_model
 from isv_lens.models.quantized import check_quantized, prepare_quantized
+from isv_lens.models.user_hooks import check_unhooked
 
 # Multimodal Gemma 3 keeps its language model under one of these names, by the age of the checkpoint.
 _GEMMA_TEXT_KEYS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
@@ -87,6 +90,7 @@ def load_model(
         raise InputError("This model does not say where its tokenizer is: call load_model(model, tokenizer=...).")
     tokenizer = tokenizer or load_tokenizer(name, None)
     check_quantized(model)
+    check_unhooked(model)
     own = share_weights(model)
     if _is_peft(own):
         for layer in own.modules():
@@ -111,7 +115,7 @@ def check_adapter(plan: Plan, adapter: str) -> None:
 
 def load_planned(plan: Plan, adapter: str | os.PathLike[str] | None = None, tokenizer: Any = None) -> Any:
     if adapter is not None:
-        adapter = os.fspath(adapter)
+        adapter = absolute(os.fspath(adapter))
         check_adapter(plan, adapter)
     tokenizer = tokenizer or load_tokenizer(plan.source, plan.revision)
     model = _load_weights(plan)
@@ -123,14 +127,13 @@ def load_planned(plan: Plan, adapter: str | os.PathLike[str] | None = None, toke
 def _wrap(model: Any, tokenizer: Any, name: str, **origin: Any) -> Any:
     if model.get_output_embeddings() is None:
         raise ModelError(f"{name} has no language-model head; load it with AutoModelForCausalLM.")
-    ends = model.generation_config.eos_token_id
-    ends = () if ends is None else tuple(ends) if isinstance(ends, list) else (ends,)
+    ends = tuple(end_tokens(None, model.generation_config.eos_token_id))
     build = build_bridge if bridge_is_sound() else build_hooked_transformer
     # A copy without a path: TransformerLens edits the tokenizer, and would reload it from that path.
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
     wrapped = build(model.eval(), tokenizer, name)
-    _origins[wrapped] = Origin(name, end_tokens=ends, **origin)
+    _origins[wrapped] = Origin(absolute(name), end_tokens=ends, **origin)
     return wrapped
 
 

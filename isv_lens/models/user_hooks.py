@@ -1,33 +1,51 @@
 """Finding the hooks that a user has put on a model, among those that the libraries put there."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as every_module
 
+from isv_lens.core.errors import ModelError
 from isv_lens.models.bridge import is_bridge
 
 _TORCH_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_LIBRARIES = ("transformer_lens.", "transformers.", "accelerate.", "peft.")
 
 
 def hooked_modules(model: Any) -> tuple[str, ...]:
-    """The names of the modules with a user's hook, of TransformerLens's kind or PyTorch's."""
+    """The names of the modules with a user's hook, of TransformerLens's kind or PyTorch's, or a replaced `forward`."""
     if any(getattr(every_module, f"_global{kind}") for kind in _TORCH_HOOKS):
         return ("every module",)
-    roots = nn.ModuleDict({"model": model} | ({"original_model": model.original_model} if is_bridge(model) else {}))
-    return tuple(name for name, module in roots.named_modules() if any(_users_hooks(module)))
+    roots = [model, model.original_model] if is_bridge(model) else [model]
+    hooked = {module: name or "the model" for root in roots for name, module in root.named_modules() if _hooked(module)}
+    return tuple(hooked.values())
 
 
-def _users_hooks(module: nn.Module) -> Iterator[bool]:
-    yield from (not _is_librarys(hook) for kind in _TORCH_HOOKS for hook in getattr(module, kind).values())
+def check_unhooked(model: nn.Module) -> None:
+    """TransformerLens computes attention, and more, without calling the Hugging Face modules or their hooks."""
+    if hooked := [name or "the model" for name, module in model.named_modules() if _hooked(module)]:
+        raise ModelError(
+            f"This Hugging Face model has a PyTorch hook or a replaced forward on {hooked[0]}, which TransformerLens "
+            "may never call. Remove it, wrap the model with load_model(model), and hook the model that this returns."
+        )
+
+
+def _hooked(module: nn.Module) -> bool:
+    attributes = vars(module)
+    hooks = [hook for kind in _TORCH_HOOKS for hook in attributes[kind].values()]
+    forward = attributes.get("forward")
+    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
+        hooks.append(forward)
     # The bridge wires some hook points, such as OPT's MLP, with permanent hooks of its own.
-    for handle in (*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ())):
-        yield not (handle.is_permanent and _is_librarys(getattr(handle, "user_hook", None)))
+    return not all(_comes_from(hook, _LIBRARIES) for hook in hooks) or not all(
+        handle.is_permanent and _comes_from(getattr(handle, "user_hook", None), ("transformer_lens.model_bridge.",))
+        for handle in (*attributes.get("fwd_hooks", ()), *attributes.get("bwd_hooks", ()))
+    )
 
 
-def _is_librarys(hook: object) -> bool:
+def _comes_from(hook: object, packages: tuple[str, ...]) -> bool:
     while isinstance(hook, partial):
         hook = hook.func
-    return (getattr(hook, "__module__", None) or "").partition(".")[0] in ("transformer_lens", "transformers")
+    # Not `__module__`, which `functools.wraps` copies from the library's function to the user's.
+    return getattr(hook, "__globals__", {}).get("__name__", "").startswith(packages)
