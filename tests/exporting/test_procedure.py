@@ -95,7 +95,7 @@ def test_the_card_has_the_effect_that_plain_hugging_face_measures(llama, bundle,
         expected = np.mean([llama.plain.likelihood(row, own) for row in llama.concept.test])
         assert reading.score == pytest.approx(expected, abs=1e-5)
         assert f"{expected:.3f} [" in card(done)
-    assert all(fact in card(done) for fact in (str(llama.folder), "0.1 (+6)", "2.3 (-6)", "8 test questions"))
+    assert all(fact in card(done) for fact in (f"`{llama.folder.name}`", "0.1 (+6)", "2.3 (-6)", "8 test questions"))
     assert not done.cautions
 
 
