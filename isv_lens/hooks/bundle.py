@@ -118,8 +118,7 @@ class Bundle(Sequence[Hook]):
     @property
     def model(self) -> ModelInfo:
         """The model that a search chose it on, or else that of its vectors. They differ only in a transfer."""
-        chosen = [part.settings.get("chosen_on") for part in self.parts if isinstance(part, Steer)]
-        return ModelInfo(**chosen[0]) if chosen and chosen[0] else self.provenance.model
+        return next((part.chosen_on for part in self.parts if isinstance(part, Steer)), None) or self.provenance.model
 
     @property
     def offsets(self) -> Float[Tensor, "layer head d_head"]:
@@ -137,8 +136,8 @@ class Bundle(Sequence[Hook]):
 
     def check_model(self, lm: ModelAdapter, transfer: bool = False) -> None:
         for part in self._factory_parts:
-            chosen_on = part.settings.get("chosen_on", {}) if isinstance(part, Steer) else {}
-            lm.check_owns(part.provenance, part.shape, transfer or chosen_on.get("fingerprint") == lm.info.fingerprint)
+            chosen_here = isinstance(part, Steer) and part.chosen_on and not part.chosen_on.differences(lm.info)
+            lm.check_owns(part.provenance, part.shape, transfer or bool(chosen_here))
 
     @contextmanager
     def on(self, model: Model, *, transfer: bool = False) -> Iterator[Model]:
@@ -166,7 +165,7 @@ class Bundle(Sequence[Hook]):
         return cls.from_stored(*storage.load(path, _KIND))
 
     def to_stored(self) -> tuple[dict[str, Any], storage.Arrays]:
-        parts, arrays = [], {}
+        parts, arrays = [], dict[str, Any]()
         for i, part in enumerate(self.only_steering("be saved")):
             items = []
             for item in part.interventions:
@@ -175,7 +174,11 @@ class Bundle(Sequence[Hook]):
                 items.append(placed | {"operator": operator})
                 arrays |= held
             arrays[f"vectors.{i}"] = torch.stack([item.tensor for item in part.interventions]).numpy(force=True)
-            source = {"provenance": part.provenance.model_dump(), "shape": part.shape, "settings": part.settings}
+            source = {
+                "provenance": part.provenance.model_dump(),
+                "shape": part.shape,
+                "settings": _shareable(part.settings),
+            }
             parts.append(source | {"interventions": items})
         return {"parts": parts}, arrays
 
@@ -203,6 +206,12 @@ class Bundle(Sequence[Hook]):
         if len(steering) < len(self.parts):
             raise InputError(f"Only steering can {purpose}, and this bundle holds more: {self!r}")
         return steering
+
+
+def _shareable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 named a local model by its path, so the models in the settings are written anew."""
+    models = {name: ModelInfo(**settings[name]).model_dump() for name in ("chosen_on", "model") if name in settings}
+    return settings | models | ({"spoof": _shareable(settings["spoof"])} if "spoof" in settings else {})
 
 
 def as_bundle(hooks: Sequence[Hook] | None) -> Bundle:

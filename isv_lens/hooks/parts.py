@@ -21,7 +21,7 @@ from isv_lens.core.interventions import (
     roles_of,
     stack_edits,
 )
-from isv_lens.core.provenance import Provenance
+from isv_lens.core.provenance import ModelInfo, Provenance
 from isv_lens.core.sites import Point, Shape
 
 Hook = tuple[Any, Callable[..., Any]]  # a name or a filter on names, and the function
@@ -66,6 +66,11 @@ class Part:
 class Steer(Part):
     interventions: tuple[Intervention, ...]
     settings: dict[str, Any] = field(default_factory=dict)  # how they were chosen
+
+    @property
+    def chosen_on(self) -> ModelInfo | None:
+        """The model that a search chose it on."""
+        return ModelInfo(**self.settings["chosen_on"]) if "chosen_on" in self.settings else None
 
     @property
     def needs_roles(self) -> bool:
