@@ -35,7 +35,14 @@ def test_resampling_draws_whole_groups_and_equals_repeating_the_rows(seed):
     assert (stats.resample_counts(groups[::-1], 5, seed) == counts[:, ::-1]).all()
     samples = [np.repeat(values, row.astype(int), axis=0) for row in counts]
     np.testing.assert_allclose(stats.resampled_mean(values, counts), [sample.mean(0) for sample in samples])
-    np.testing.assert_allclose(stats.resampled_deviation(values, counts), [sample.std(0, ddof=1) for sample in samples])
+
+
+@given(seeds)
+def test_leaving_a_group_out_equals_dropping_its_rows(seed):
+    groups, values = np.array(list("cbacbhgfed")), np.random.default_rng(seed).normal(1e4, 1, (10, 2))
+    samples = [values[groups != group] for group in "abcdefgh"]
+    np.testing.assert_allclose(stats.means_without(values, groups), [sample.mean(0) for sample in samples])
+    np.testing.assert_allclose(stats.deviations_without(values, groups), [sample.std(0, ddof=1) for sample in samples])
 
 
 def test_a_symmetric_sample_gets_students_interval():
@@ -83,3 +90,24 @@ def test_intervals_of_a_skewed_mean_and_of_a_ratio_cover_as_they_claim(n):
         assert 0.93 <= np.mean((low < truth) & (truth < high)) <= 0.98
     shared = stats.ratio_interval(effects[:, :2], gaps[:, 0], range(n))
     assert np.array(shared)[:, 1] == pytest.approx(stats.ratio_interval(effects[:, 1], gaps[:, 0], range(n)))
+
+
+@given(seeds, st.floats(-2, 2))
+def test_doubt_about_a_scale_never_changes_whether_an_interval_excludes_zero(seed, mean):
+    rng = np.random.default_rng(seed)
+    values, scales = rng.normal(mean, 1, (8, 1)), rng.lognormal(0, 0.3, (8, 1))
+    left_out, plain = stats.means_without(values, range(8)), ttest_1samp(values[:, 0], 0).confidence_interval()
+    assert np.ravel(stats.scaled_interval(values.mean(0), left_out, np.ones((8, 1)))) == pytest.approx(plain)
+    ends = np.ravel(stats.scaled_interval(values.mean(0), left_out * scales, scales))
+    assert (np.sign(ends) == np.sign(plain)).all()
+
+
+@pytest.mark.parametrize("power", [1, -1])
+def test_a_scale_that_moves_with_the_rest_adds_to_it_and_one_that_opposes_cancels(power):
+    left_out = 5 + np.linspace(-1e-3, 1e-3, 9)[:, None]
+    scales = (left_out / 5) ** power
+    width, scaled = (
+        np.diff(np.ravel(stats.scaled_interval(np.array([5.0]), left_out * factor, factor))).item()
+        for factor in (np.ones_like(scales), scales)
+    )
+    assert scaled / width == pytest.approx(1 + power, abs=0.01)

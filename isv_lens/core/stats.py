@@ -1,16 +1,17 @@
 """Statistics on plain arrays, in float64."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from scipy.special import stdtrit
 from scipy.stats import rankdata
 
 from isv_lens.core.errors import InputError
 
+Groups = Sequence[Hashable] | np.ndarray  # a label for each item; those with one label are not independent
 N_REPLICATES = 1000  # of a bootstrap
 
 
@@ -34,16 +35,16 @@ def slope_weights(x: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
     return centred / (centred @ centred)
 
 
-def mean_interval(values: Float[np.ndarray, "n *column"], groups: Sequence[Hashable]) -> tuple[Any, Any, Any]:
+def mean_interval(values: Float[np.ndarray, "n *column"], groups: Groups) -> tuple[Any, Any, Any]:
     """Each column's mean and its 95% interval, as (mean, low, high): floats if `values` has one axis.
 
-    Missing values are skipped. Items of one group are not independent, and fewer than two groups give no interval.
+    Missing values are skipped. Fewer than two groups give no interval.
     """
     return ratio_interval(values, np.ones(len(values)), groups)
 
 
 def ratio_interval(
-    numerators: Float[np.ndarray, "n *column"], denominators: Float[np.ndarray, "n ..."], groups: Sequence[Hashable]
+    numerators: Float[np.ndarray, "n *column"], denominators: Float[np.ndarray, "n ..."], groups: Groups
 ) -> tuple[Any, Any, Any]:
     """As `mean_interval`, for mean(numerators) / mean(denominators). One column of denominators may serve all.
 
@@ -55,42 +56,94 @@ def ratio_interval(
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = top.sum(0) / bottom.sum(0)
         left_out = np.where(sizes > 0, (top.sum(0) - top) / (bottom.sum(0) - bottom), np.nan)
-    low, high = jackknife_interval(ratio, left_out)
+    jackknife = _jackknife(ratio, left_out, skewed=True)
+    low, high = np.minimum(jackknife.at(-1), ratio), np.maximum(jackknife.at(1), ratio)
     return (ratio, low, high) if ratio.ndim else (float(ratio), float(low), float(high))
 
 
-def group_sums(
-    values: Float[np.ndarray, "n *column"], groups: Sequence[Hashable]
-) -> Float[np.ndarray, "group *column"]:
-    group_of, names = pd.factorize(pd.Series(list(groups), dtype=object))
-    sums = np.zeros((len(names), *values.shape[1:]))
-    np.add.at(sums, group_of, values)
+def group_index(groups: Groups) -> Int[np.ndarray, " n"]:
+    """Each item's group as a number from 0, whatever the items' order."""
+    return pd.factorize(np.fromiter(groups, object), sort=True)[0]
+
+
+def group_sums(values: Float[np.ndarray, "n *column"], groups: Groups) -> Float[np.ndarray, "group *column"]:
+    index = group_index(groups)
+    sums = np.zeros((index.max(initial=-1) + 1, *values.shape[1:]))
+    np.add.at(sums, index, values)
     return sums
 
 
-@np.errstate(divide="ignore", invalid="ignore")
-def jackknife_interval(
-    estimate: Float[np.ndarray, "*column"], left_out: Float[np.ndarray, "group *column"]
-) -> tuple[Float[np.ndarray, "*column"], Float[np.ndarray, "*column"]]:
-    """A 95% interval around `estimate`, from its value with each group left out (NaN where a group has no part).
+def means_without(values: Float[np.ndarray, "n column"], groups: Groups) -> Float[np.ndarray, "group column"]:
+    """The mean with each group left out."""
+    return (values.sum(0) - group_sums(values, groups)) / _sizes_without(groups)
 
-    It is Student's interval with the jackknife's standard error. A small sample tends to miss a long tail, so the
-    side of the skew is lengthened by Hall's transformation (1992). The other side is never shortened.
+
+def deviations_without(values: Float[np.ndarray, "n column"], groups: Groups) -> Float[np.ndarray, "group column"]:
+    """The square root of the unbiased variance (Eq. 8), with each group left out."""
+    centred, n = values - values.mean(0), _sizes_without(groups)
+    variance = means_without(centred**2, groups) - means_without(centred, groups) ** 2
+    return np.sqrt(np.maximum(variance, 0) * n / (n - 1))
+
+
+def _sizes_without(groups: Groups) -> Int[np.ndarray, "group 1"]:
+    return len(groups) - np.bincount(group_index(groups))[:, None]
+
+
+def scaled_interval(
+    estimate: Float[np.ndarray, " column"],
+    left_out: Float[np.ndarray, "group column"],
+    scales: Float[np.ndarray, "group column"],
+) -> tuple[Float[np.ndarray, " column"], Float[np.ndarray, " column"]]:
+    """A 95% interval for an estimate that has a positive factor, such as 1 / sd, which is itself estimated.
+
+    `left_out` is the estimate with each group left out, and `scales` is by how much that multiplies the factor. The
+    factor is jackknifed as a logarithm, so doubt about it stretches the interval, but never carries it across 0.
+    The ends are the extremes of the product over the two parts' joint confidence ellipse.
+    """
+    rest, scale = _jackknife(estimate, left_out / scales), _jackknife(0 * estimate, np.log(scales), skewed=True)
+    lag = np.arccos(np.clip((rest.influence * scale.influence).sum(0), -1, 1))  # of their correlation
+    angles = np.linspace(0, 2 * np.pi, 360, endpoint=False)[:, None]
+    products = rest.at(np.cos(angles)) * np.exp(scale.at(np.cos(angles + lag)))
+    return np.minimum(products.min(0), estimate), np.maximum(products.max(0), estimate)
+
+
+class _Jackknife(NamedTuple):
+    centre: Float[np.ndarray, "*column"]
+    below: Float[np.ndarray, "*column"]
+    above: Float[np.ndarray, "*column"]
+    influence: Float[np.ndarray, "group *column"]  # of unit length
+
+    def at(self, position: Any) -> np.ndarray:
+        """From -1, the low end of the 95% interval, to 1, its high end."""
+        return self.centre + position * np.where(position > 0, self.above, self.below)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _jackknife(
+    estimate: Float[np.ndarray, "*column"], left_out: Float[np.ndarray, "group *column"], skewed: bool = False
+) -> _Jackknife:
+    """Student's interval, less the bias, from the value with each group left out (NaN where a group has no part).
+
+    A small sample tends to miss a long tail, so `skewed` lengthens the side of the skew.
     """
     n = np.isfinite(left_out).sum(0)
-    influence = np.nan_to_num(np.nansum(left_out, 0) / n - left_out)
-    squares = (influence**2).sum(0)
-    error, t = np.sqrt(squares * (n - 1) / n), stdtrit(n - 1, 0.975)
-    # The sample's unbiased skewness, over the square root of n.
-    skew = np.nan_to_num((influence**3).sum(0) / squares**1.5 * np.sqrt(n * (n - 1)) / (n - 2), posinf=0, neginf=0)
-    shifted = t + np.abs(skew) / 6
-    root = np.cbrt(1 - np.abs(skew) * shifted)
-    longer = 3 * shifted / (1 + root + root**2)
-    reach = np.maximum(longer, t)
-    return estimate - error * np.where(skew < 0, reach, t), estimate + error * np.where(skew > 0, reach, t)
+    mean = np.nansum(left_out, 0) / n
+    spread = np.sqrt(np.nansum((mean - left_out) ** 2, 0))
+    influence, error = np.nan_to_num((mean - left_out) / spread), spread * np.sqrt((n - 1) / n)
+    # The unbiased skewness, over the square root of n.
+    skew = skewed * (influence**3).sum(0) * np.where(n > 2, np.sqrt(n * (n - 1)) / (n - 2), 0)
+    t = stdtrit(n - 1, 0.975)
+    below, above = (error * np.maximum(t, _hall_quantile(t, side * skew)) for side in (-1, 1))
+    return _Jackknife(estimate - (n - 1) * (mean - estimate), below, above, influence)
 
 
-def resample_counts(groups: Sequence[Hashable], replicates: int, seed: int) -> Float[np.ndarray, "replicate n"]:
+def _hall_quantile(t: Float[np.ndarray, "*column"], skew: Float[np.ndarray, "*column"]) -> Float[np.ndarray, "*column"]:
+    """The u for which Hall's cubic transformation (1992), u - skew u^2 / 3 + skew^2 u^3 / 27 - skew / 6, is t."""
+    root = np.cbrt(1 - skew * (t + skew / 6))
+    return 3 * (t + skew / 6) / (1 + root + root**2)
+
+
+def resample_counts(groups: Groups, replicates: int, seed: int) -> Float[np.ndarray, "replicate n"]:
     """How often each item is drawn in each bootstrap replicate. Items of one group are drawn together."""
     if seed < 0:
         raise InputError(f"seed must not be negative; got {seed}.")
@@ -104,16 +157,6 @@ def resampled_mean(
     values: Float[np.ndarray, "n column"], counts: Float[np.ndarray, "replicate n"]
 ) -> Float[np.ndarray, "replicate column"]:
     return counts @ values / counts.sum(1, keepdims=True)
-
-
-def resampled_deviation(
-    values: Float[np.ndarray, "n column"], counts: Float[np.ndarray, "replicate n"]
-) -> Float[np.ndarray, "replicate column"]:
-    """The square root of the unbiased variance (Eq. 8), in each replicate."""
-    centred = values - values.mean(0)
-    variance = resampled_mean(centred**2, counts) - resampled_mean(centred, counts) ** 2
-    n = counts.sum(1, keepdims=True)
-    return np.sqrt(np.maximum(variance, 0) * n / (n - 1))
 
 
 def mean_with_interval(

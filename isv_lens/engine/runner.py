@@ -15,7 +15,7 @@ from isv_lens.engine import measurements
 from isv_lens.engine.budget import token_budget
 from isv_lens.engine.checking import check_finite, choose_route, out_of_memory
 from isv_lens.engine.packing import Batch, Layout, Marks, pack
-from isv_lens.engine.passes import Output, Pass
+from isv_lens.engine.passes import Pass
 from isv_lens.engine.routes import PaddedRoute, Route, resume
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
@@ -84,36 +84,6 @@ class BatchRunner:
         for members, values in self.each(layer, lambda step: measurements.read(step, [()], readout, positions)):
             check_finite(values, self.lm)
             yield members, values[0]
-
-    def differentiate(
-        self,
-        weights: Float[Tensor, "objective layer head d_head"],
-        directions: Float[Tensor, "objective layer site width"],
-        first_layer: int = 0,
-        kind: Kind = "head",
-    ) -> Iterator[tuple[list[int], Float[Tensor, "objective text layer site"]]]:
-        """Batch by batch, the slope in alpha of each text's sum(weights * z), for every site steered alone.
-
-        One forward pass serves all objectives, and each takes one backward pass. Where prefixes are
-        shared, only the sum over the texts has a meaning.
-        """
-        self.use([kind])
-        last_layer = max(weights.any(-1).any(-1).any(0).nonzero().flatten().tolist(), default=0)
-        read = [Point(layer) for layer in range(first_layer + 1, last_layer + 1)]
-        steered = [Point(layer, kind) for layer in range(first_layer, last_layer)]
-        weights, directions = weights.to(self.lm.device), directions.to(self.lm.device)
-
-        def metric(output: Output) -> Float[Tensor, " objective"]:
-            z = torch.stack([output.reads[point].sum((0, 1)) for point in read])
-            return (weights[:, first_layer + 1 : last_layer + 1] * z).sum((1, 2, 3))
-
-        def work(step: Pass) -> Tensor:
-            last = step.pick(step.batch.index([path[-1] for path in step.batch.paths]))
-            return step.slopes(step.run(reads=dict.fromkeys(read, last), metric=metric, wrt=steered), directions)
-
-        for members, slopes in self.each(first_layer, work) if read else ():
-            check_finite(slopes, self.lm)
-            yield members, slopes
 
     def gather(
         self, layer: int, work: Callable[[Pass], Tensor], advance: Callable[[int], object] = int

@@ -4,12 +4,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.special import logit
 
 import isv_lens as isv
-from isv_lens.analyses.spoof.baseline import Baseline
 from isv_lens.core import stats
 from isv_lens.core.errors import DataError, InputError, MismatchError
-from isv_lens.data import stem_of
+from isv_lens.engine import Pass
+from tests.benchmarks import coverage
 from tests.support import constructed
 from tests.support.case import MIN_AUC, mlp_weight
 
@@ -39,46 +40,95 @@ def test_an_asymmetric_alpha_set_is_fitted_with_an_intercept(case):
         assert case.response(alphas=alphas).spoof_scores(HEAD, method)[HEAD].spoof == pytest.approx(expected, rel=1e-4)
 
 
+def products(case, alpha, downstream, head=HEAD):
+    z = case.plain.last([(q,) for q in case.questions], case.offsets([head], alpha))
+    return (z * case.vectors.mu).sum(-1)[:, *zip(*downstream, strict=True)].numpy()
+
+
+def jackknife(estimate, left_out, s):
+    """`scaled_interval` has tests of its own. This gives it plainly computed parts."""
+    scales = [(s.std(0, ddof=1) / np.delete(s, q, 0).std(0, ddof=1)).mean() for q in range(len(s))]
+    return np.ravel(stats.scaled_interval(np.array([estimate]), np.c_[left_out], np.c_[scales]))
+
+
 def test_interval_agreement_and_bounds_equal_a_plain_computation(case):
-    found = case.response(alphas=[-3, 3], seed=5).measure(HEAD)
-    layers, heads = zip(*found.downstream, strict=True)
-
-    def products(alpha):
-        z = case.plain.last([(q,) for q in case.questions], case.offsets([HEAD], alpha))
-        return (z * case.vectors.mu).sum(-1)[:, layers, heads].numpy()
-
-    s, slope = products(0), (products(3) - products(-3)) / 6
-    draws = stats.resample_counts([stem_of(q) for q in case.questions], 1000, 5).astype(int)
-    picks = [np.repeat(np.arange(len(s)), counts) for counts in draws]
-    bias = np.mean([s.std(0, ddof=1) / s[pick].std(0, ddof=1) for pick in picks], axis=0)
-    replicates = [(slope[pick].mean(0) / s[pick].std(0, ddof=1) / bias).mean() for pick in picks]
-    assert (found.ci_low, found.ci_high) == pytest.approx(np.percentile(replicates, [2.5, 97.5]), rel=1e-3)
+    found = case.response(alphas=[-3, 3]).measure(HEAD)
+    low, s, high = (products(case, alpha, found.downstream) for alpha in (-3, 0, 3))
+    slope = (high - low) / 6
+    left_out = [(np.delete(slope, q, 0).mean(0) / np.delete(s, q, 0).std(0, ddof=1)).mean() for q in range(8)]
+    assert (found.ci_low, found.ci_high) == pytest.approx(jackknife(found.spoof, left_out, s), rel=1e-3)
     assert found.agreement == np.mean(np.sign(slope.mean(0)) == np.sign(found.spoof))
 
     first = found.downstream[0]
     assert found.gamma(first) == pytest.approx(slope[:, 0].mean() / s[:, 0].std(ddof=1), rel=1e-3)
-    assert found.kappa(first, 3) == pytest.approx((products(3) - s)[:, 0].mean() / s[:, 0].std(ddof=1), rel=1e-3)
+    assert found.kappa(first, 3) == pytest.approx((high - s)[:, 0].mean() / s[:, 0].std(ddof=1), rel=1e-3)
     bounds = found.plug_in_bounds(first, 3)
-    expected = np.abs(products(3) - s)[:, 0].max(), np.abs(s[:, 0] - s[:, 0].mean()).max(), s[:, 0].var()
+    expected = np.abs(high - s)[:, 0].max(), np.abs(s[:, 0] - s[:, 0].mean()).max(), s[:, 0].var()
     assert (bounds.b_x, bounds.b_s, bounds.v0) == pytest.approx(expected, rel=1e-3)
     assert bounds.guarantee(8).plug_in
 
 
-@pytest.mark.parametrize(("n", "least"), [(8, 0.75), (16, 0.8), (64, 0.9)])
-def test_the_interval_covers_a_known_score_over_many_downstream_heads(n, least):
-    rng, counts, covered = np.random.default_rng(0), stats.resample_counts(range(n), 1000, 0), []
-    for _ in range(150):
-        s, x = (rng.normal(size=(n, 1)) * 0.5 + rng.normal(size=(n, 40)) * 0.75**0.5 for _ in range(2))
-        baseline, x = Baseline((), (), s, np.full(40, 1e-5)), 1 + 0.4 * x
-        low, high = stats.interval((stats.resampled_mean(x, counts) / baseline.resampled_deviation(counts)).mean(1))
-        assert low < (x.mean(0) / baseline.deviation).mean() < high
-        covered.append(low < 1 < high)
-    assert np.mean(covered) >= least
+def test_near_zero_and_its_interval_equal_finite_differences(case):
+    found = case.response().spoof_scores(HEAD)[HEAD]
+    low, s, high = (products(case, alpha, found.downstream) for alpha in (-0.02, 0, 0.02))
+    slope, deviation = (high - low) / 0.04, s.std(0, ddof=1)
+    assert found.near_zero == pytest.approx((slope / deviation).mean(), abs=2e-5)
+    left_out, order = [], np.argsort([row.stem for row in case.concept.validation])
+    for q, partner in zip(order, np.roll(order, 4), strict=True):
+        change = slope[partner] * (1 / np.delete(s, q, 0).std(0, ddof=1) - 1 / deviation)
+        left_out.append((np.delete(slope, q, 0).mean(0) / deviation + change).mean())
+    assert (found.near_zero_low, found.near_zero_high) == pytest.approx(
+        jackknife(found.near_zero, left_out, s[order]), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("batch_tokens", [None, 50])
+def test_behaviour_equals_finite_differences_of_the_margin(case, batch_tokens):
+    rows = list(case.concept.validation)
+    rows[0] = isv.Row(rows[0].prompt, (*rows[0].positive, "Yes, surely."), rows[0].negative)
+    rows += [isv.Row(rows[1].prompt, "Fine.", "Awful."), isv.Row(rows[2].prompt.upper(), "Good.", "Bad.")]
+    given = iter([*rows, "A bare question?", isv.Row("And one side only?", "Yes.")])
+    response = isv.RepresentationResponse(case.model, case.vectors, given, MIN_AUC, batch_tokens=batch_tokens)
+    for found in response.spoof_scores([HEAD, (3, 1)], "gradient"):
+        low, high = (
+            logit([case.plain.likelihood(row, case.offsets([found.head], a)) for row in rows]) for a in (-0.02, 0.02)
+        )
+        expected = stats.mean_interval((high - low) / 0.04, [row.stem for row in rows])
+        assert (found.behaviour, found.behaviour_low, found.behaviour_high) == pytest.approx(expected, abs=1e-5)
+
+
+def test_extras_are_kept_by_their_answers_and_can_be_skipped(case, monkeypatch, tmp_path):
+    def scores(rows, **options):
+        response = isv.RepresentationResponse(case.model, case.vectors, rows, MIN_AUC, memo=memo)
+        return response.spoof_scores(HEAD, **options)
+
+    memo, rows = {}, case.concept.validation
+    usual, swapped = scores(rows), scores([isv.Row(row.prompt, row.negative, row.positive) for row in rows])
+    assert swapped[HEAD].behaviour == pytest.approx(-usual[HEAD].behaviour)
+    bare = scores(case.questions)
+    assert math.isnan(bare[HEAD].behaviour)
+    assert bare[HEAD].near_zero == pytest.approx(usual[HEAD].near_zero, abs=1e-6)
+
+    monkeypatch.setattr(Pass, "run", lambda *_, **__: pytest.fail("measured again"))
+    frame = scores(rows).to_frame()
+    assert frame.equals(usual.to_frame())
+    assert frame.equals(isv.SpoofScores.load(usual.save(tmp_path / "scores")).to_frame())
+    assert (frame.n_steered[0], frame.notna().drop(columns="stability").all(axis=None)) == (8, True)
+    plain = scores(rows, extras=False)[HEAD]
+    assert (plain.spoof, math.isnan(plain.near_zero), math.isnan(plain.behaviour)) == (usual[HEAD].spoof, True, True)
+
+
+@pytest.mark.parametrize(("regime", "n"), [("3 heads", 8), ("Gammas of both signs", 16), ("3 questions a stem", 32)])
+def test_intervals_cover_a_known_score(regime, n):
+    covered = coverage.coverage(*coverage.synthetic(**coverage.REGIMES[regime], stems=3000), n, draws=400)
+    assert covered == pytest.approx(dict.fromkeys(covered, 95.5), abs=3.5)  # 93 to 98, and the error of 400 draws
 
 
 def test_an_interval_that_spans_zero_is_uncertain(case):
     found = case.response().measure(HEAD)
     assert replace(found, ci_low=-1, ci_high=0.1).verdict == "uncertain"
+    negative = replace(found, ci_low=-2, ci_high=-1, near_zero_high=1)
+    assert [replace(negative, near_zero_low=low).verdict for low in (-0.1, 0.1)] == ["inverted", "reverses"]
 
 
 @pytest.mark.parametrize("method", ["exact", "fast", "gradient"])
@@ -87,14 +137,8 @@ def test_batch_size_and_question_order_change_nothing(case, method):
     usual = case.response().spoof_scores(heads, method, stability=True).to_frame()
     other = isv.RepresentationResponse(case.model, case.vectors, case.questions[::-1], MIN_AUC, batch_tokens=50)
     found = other.spoof_scores(heads[::-1], method, stability=True).to_frame()
-    columns = ["layer", "head", "spoof", "ci_low", "ci_high", "stability"]
+    columns = ["layer", "head", "spoof", "ci_low", "ci_high", "stability", "near_zero", "near_zero_low"]
     np.testing.assert_allclose(found[columns], usual[columns], rtol=1e-3, atol=1e-6)
-
-
-def test_the_seed_moves_the_interval_and_not_the_score(case):
-    one, two = (case.response(seed=seed).measure(HEAD) for seed in (0, 1))
-    assert one.spoof == two.spoof
-    assert one.ci_low != two.ci_low
 
 
 def test_stability_is_the_share_of_refits_whose_finite_difference_keeps_the_sign(case):

@@ -17,6 +17,8 @@ from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import Chat
 
 _SCORE = ["spoof", "ci_low", "ci_high"]
+# Below this, even alpha 10 moves later heads by under a fifth of their deviation, and any small edit can turn the sign.
+MIN_FLIP = 0.02
 
 
 class Heads(NamedTuple):
@@ -69,22 +71,25 @@ def measure_heads(
         response = RepresentationResponse(
             model, vectors, rows, settings.downstream_auc, seed=seed, batch_tokens=batch_tokens, progress=progress
         )
-        scores = response.spoof_scores(chosen, settings.method).to_frame()[list(scores)]
+        # Beside a steered score, the slope near zero shows a head that reverses, and so has no one sign to flip.
+        measured = response.spoof_scores(chosen, settings.method, extras=settings.method != "gradient")
+        scores = measured.to_frame()[list(scores)]
     frame = vectors.to_frame()[["layer", "head", "auc"]].merge(scores, how="left")
     return Heads(vectors, chosen, frame.fillna({"verdict": "not scored"}))
 
 
 def head_changes(first: Heads, second: Heads, min_auc: float) -> pd.DataFrame:
-    """A row for each head. One has flipped if it is discriminative in both, with intervals on either side of 0."""
+    """A row for each head. One has flipped if it is discriminative in both, with sure, sizeable and opposite scores."""
     frame = first.frame.merge(
         second.frame.rename(columns=lambda name: name if name in Site._fields else f"other_{name}")
     )
     mu, other_mu = (side.vectors.mu.double().flatten(0, 1) for side in (first, second))
     sides = zip(frame["verdict"], frame["other_verdict"], strict=True)
     opposite = pd.Series([set(verdicts) == {"inverted", "regular"} for verdicts in sides])
+    sizeable = frame[["spoof", "other_spoof"]].abs().min(axis=1) >= MIN_FLIP
     return frame.assign(
         auc_change=frame["other_auc"] - frame["auc"],
         cosine=((mu * other_mu).sum(1) / (mu.norm(dim=1) * other_mu.norm(dim=1))).clamp(-1, 1).numpy(),
         spoof_change=frame["other_spoof"] - frame["spoof"],
-        flipped=opposite & (frame[["auc", "other_auc"]].min(axis=1) >= min_auc),
+        flipped=opposite & sizeable & (frame[["auc", "other_auc"]].min(axis=1) >= min_auc),
     )

@@ -35,16 +35,9 @@ class Baseline:
         """The columns of the heads in strictly later layers."""
         return slice(sum(head.layer <= layer for head in self.heads), None)
 
-    def resampled_deviation(
-        self, counts: Float[np.ndarray, "replicate question"]
-    ) -> Float[np.ndarray, "replicate head"]:
-        """Rescaled, so that dividing by it is right on average.
-
-        A resample repeats questions and so varies less. The mean over many heads keeps that bias and loses the
-        noise, which would lift a whole interval past its own estimate.
-        """
-        resampled = np.maximum(stats.resampled_deviation(self.s, counts), self.rounding)
-        return resampled * (self.deviation / resampled).mean(0)
+    def deviations_without(self, groups: stats.Groups) -> Float[np.ndarray, "group head"]:
+        """With each group of questions left out, for the jackknife."""
+        return np.maximum(stats.deviations_without(self.s, groups), self.rounding)
 
 
 def measure_baselines(
@@ -60,7 +53,7 @@ def measure_baselines(
     squares = np.zeros((len(mu), len(heads)))
     directions = mu[:, layers, columns].to(runner.lm.device)
     for members, z in runner.stream(Readout(heads), layer) if heads else ():
-        s[:, members] = torch.stack([inner_products(z, own) for own in directions]).cpu().numpy()
+        s[:, members] = torch.stack([inner_products(z, fit) for fit in directions]).cpu().numpy()
         squares += inner_products(z.square().sum(0), directions.square()).cpu().numpy()
     # Each term of the inner product is rounded on its own, so the errors add like the terms' squares.
     rounding = max(_HALF_NOISE * torch.finfo(runner.lm.dtype).eps, _FP32_NOISE) * np.sqrt(squares / len(runner.texts))

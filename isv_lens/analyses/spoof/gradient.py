@@ -1,40 +1,117 @@
-"""The spoof score in the limit of small alpha, for every head at once.
+"""Slopes at alpha 0, for every head at once: the spoof score's, and that of the answers' likelihood margin.
 
 A head cannot affect its own or an earlier layer. So the slope of sum(<z, mu> / sd) over all downstream
 heads, along one head's vector, is the sum of that head's Gammas: one backward pass gives all heads'.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from isv_lens.analyses.spoof.baseline import Baseline
-from isv_lens.core.sites import Site, grid_index
-from isv_lens.engine import BatchRunner
+from isv_lens.core import stats
+from isv_lens.core.interventions import inner_products
+from isv_lens.core.sites import Point, Site, grid_index
+from isv_lens.engine import BatchRunner, Output, Pass
+from isv_lens.engine.measurements import Targets
+from isv_lens.models.chat import Text
 
 
-def gradient_scores(
+class Answers(NamedTuple):
+    """The answers of the questions that have a positive and a negative one."""
+
+    texts: Sequence[Text] = ()
+    weights: Sequence[float] = ()  # of each text's mean log-probability in its row's margin
+    groups: Sequence[int] = ()  # of each text
+    row_groups: Sequence[int] = ()
+
+
+class Reading(NamedTuple):
+    """The sum of weights * <z, mu> over a baseline's heads, at the last token of each question."""
+
+    baseline: Baseline
+    mu: Float[Tensor, "layer head d_head"]
+    weights: Float[np.ndarray, "*question head"]
+
+    def of(self, z: Float[Tensor, "question layer head d_head"], first_layer: int, questions: list[int]) -> Tensor:
+        layers, columns = grid_index(self.baseline.heads)
+        s = inner_products(z[:, [layer - first_layer for layer in layers], columns], self.mu[layers, columns])
+        return (s * s.new_tensor(np.broadcast_to(self.weights, self.baseline.s.shape)[questions])).sum()
+
+
+def alpha_slopes(
     runner: BatchRunner,
-    mu: Float[Tensor, "fit layer site width"],
-    readers: Float[Tensor, "fit layer head d_head"],
-    baselines: Sequence[Baseline],
     heads: Sequence[Site],
+    directions: Float[Tensor, "objective layer site width"],
+    readings: Sequence[Reading],
+    margin: Sequence[float],
     advance: Callable[[int], object],
-) -> Float[np.ndarray, "fit question head"]:
-    """Their mean over the questions is each fit's score; NaN for a head with nothing downstream."""
-    weights = torch.zeros_like(readers)
-    for own, vectors, baseline in zip(weights, readers, baselines, strict=True):
-        where = grid_index(baseline.heads)
-        own[where] = vectors[where] / torch.from_numpy(baseline.deviation).float()[:, None]
-    sums = np.zeros((len(mu), len(runner.texts), len(heads)))
-    for members, slopes in runner.differentiate(weights, mu, min(heads).layer, heads[0].kind):
-        sums[:, members] = slopes[:, :, *grid_index(heads)].cpu().numpy()
-        advance(len(members))
-    counts = [[len(baseline.heads[baseline.after(head.layer)]) or np.nan for head in heads] for baseline in baselines]
-    return sums / np.array(counts)[:, None]
+) -> Float[np.ndarray, "objective text head"]:
+    """The slope in each head's alpha of every reading, and then of the margin if that has weights.
+
+    The runner's texts are the questions and then the answers. One forward pass serves all objectives. A reading's
+    slope is divided by the number of heads downstream, and is NaN for none. Where texts share tokens, only their sum
+    has a meaning.
+    """
+    first, n_questions = min(heads).layer, len(runner.texts) - len(margin)
+    last = max((head.layer for reading in readings for head in reading.baseline.heads), default=first)
+    if last == first and not margin:
+        return np.full((len(readings), n_questions, len(heads)), np.nan)
+    read, steered = [Point(layer) for layer in range(first, last + 1)], sorted({head.point for head in heads})
+    directions = directions.to(runner.lm.device)
+    margins = torch.tensor([0.0] * n_questions + list(margin), device=runner.lm.device)
+
+    def work(step: Pass) -> Tensor:
+        batch, answers = step.batch, Targets.answers(step.batch) if margin else None
+        ends = {i: path[-1] for i, path in zip(batch.texts, batch.paths, strict=True) if i < n_questions}
+
+        def metric(output: Output) -> Float[Tensor, " objective"]:
+            z = torch.stack([output.reads[point][0] for point in read], dim=1)
+            objectives = [reading.of(z, first, list(ends)) for reading in readings]
+            if answers:
+                objectives.append(answers.log_prob(output.logits)[0] @ margins[batch.texts])
+            return torch.stack(objectives)
+
+        reads = dict.fromkeys(read, step.pick(batch.index(list(ends.values()))))
+        output = step.run(reads=reads, logits_at=answers.at if answers else None, metric=metric, wrt=steered)
+        return step.slopes(output, directions)[:, :, *grid_index(heads)]
+
+    runner.use([heads[0].kind])
+    slopes = runner.gather(first, work, advance).double().numpy()
+    for slope, (baseline, *_) in zip(slopes, readings, strict=False):
+        slope /= [len(baseline.heads[baseline.after(head.layer)]) or np.nan for head in heads]
+    return slopes
+
+
+def probe_weights(baseline: Baseline, groups: Int[np.ndarray, " question"]) -> Float[np.ndarray, "question head"]:
+    """For each question, how 1 / sd(S) changes when another group, its partner, is left out.
+
+    The jackknife needs each downstream head's Gamma, which would take a backward pass for each. With these weights
+    one pass does: a question's slopes stand in for the mean slopes, in the score without its partner.
+    """
+    change = 1 / baseline.deviations_without(groups) - 1 / baseline.deviation
+    return np.roll(change, -(len(change) // 2), axis=0)[groups]
+
+
+def gradient_interval(
+    scores: Float[np.ndarray, "question head"],
+    probes: Float[np.ndarray, "question head"],
+    baseline: Baseline,
+    layers: Sequence[int],
+    groups: Int[np.ndarray, " question"],
+) -> tuple[Float[np.ndarray, " head"], Float[np.ndarray, " head"]]:
+    """As `spoof_interval`, for heads in `layers`. `probes` are the slopes under `probe_weights`."""
+    change = stats.group_sums(probes, groups) / np.bincount(groups)[:, None]
+    left_out = stats.means_without(scores, groups) + np.roll(change, len(change) // 2, axis=0)
+    ratios, scales = baseline.deviation / baseline.deviations_without(groups), np.ones_like(left_out)
+    for layer in set(layers):
+        if (later := ratios[:, baseline.after(layer)]).size:
+            scales[:, np.equal(layers, layer)] = later.mean(1, keepdims=True)
+    return stats.scaled_interval(scores.mean(0), left_out, scales)
 
 
 def sign_stability(spoof: float, gradients: Float[np.ndarray, " fit"]) -> float:

@@ -18,8 +18,15 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 Method = Literal["exact", "fast", "gradient"]
-Verdict = Literal["inverted", "regular", "uncertain", "undefined"]
+Verdict = Literal["inverted", "regular", "reverses", "uncertain", "undefined"]
 STABLE = 0.9  # the least stability of a head that is not marked
+NEAR_ZERO = ("near_zero", "near_zero_low", "near_zero_high")
+BEHAVIOUR = ("behaviour", "behaviour_low", "behaviour_high")
+
+
+def sure_sign(low: float, high: float) -> int:
+    """The sign of an interval, or 0 if it includes 0 or is missing."""
+    return int(low > 0) - int(high < 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +56,22 @@ class HeadResponse:
     ci_high: float = math.nan
     stability: float = math.nan
     curves: Curves | None = None  # the gradient gives only their sum
+    near_zero: float = math.nan  # the score in the limit of small alpha
+    near_zero_low: float = math.nan
+    near_zero_high: float = math.nan
+    behaviour: float = math.nan  # the slope of the answers' likelihood margin at alpha 0, in nats a token
+    behaviour_low: float = math.nan
+    behaviour_high: float = math.nan
+    n_steered: int | None = None  # questions
 
     @property
     def verdict(self) -> Verdict:
         if not self.downstream:
             return "undefined"
-        return "inverted" if self.ci_high < 0 else "regular" if self.ci_low > 0 else "uncertain"
+        sign = sure_sign(self.ci_low, self.ci_high)
+        if sign * sure_sign(self.near_zero_low, self.near_zero_high) < 0:
+            return "reverses"
+        return "inverted" if sign < 0 else "regular" if sign > 0 else "uncertain"
 
     @property
     def agreement(self) -> float:
@@ -92,6 +109,7 @@ class HeadResponse:
     def summary(self) -> str:
         score = f", spoof score {self.spoof:+.3g} [{self.ci_low:+.3g}, {self.ci_high:+.3g}]"
         method = f" ({SMALL_ALPHA})" if self.method == "gradient" else ""
+        score += f", but {self.near_zero:+.3g} near alpha 0" if self.verdict == "reverses" else ""
         return f"{self.head.title}: {self.verdict}{score + method if self.downstream else ''}"
 
     def _repr_html_(self) -> str:

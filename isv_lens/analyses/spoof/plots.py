@@ -1,10 +1,46 @@
-"""One head's response in the heads downstream of it (Fig. 3)."""
+"""The map of spoof scores, and one head's response in the heads downstream of it (Fig. 3)."""
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from isv_lens.core.theme import INK, INVERTED, REGULAR, Spec, guide, on, panels, themed
+from isv_lens.core.maps import map_cells, map_grid, map_layout
+from isv_lens.core.sites import Shape, site_of
+from isv_lens.core.theme import DIVERGING, INK, INVERTED, REGULAR, SMALL_ALPHA, Spec, cross, guide, on, panels, themed
+
+_MARKS = {"uncertain": "?", "reverses": "±"}
+_BESIDE = ("near_zero", "behaviour")
+
+
+def spoof_map(frame: pd.DataFrame, shape: Shape, concept: str) -> go.Figure:
+    """Heads that were not scored are grey, and undefined ones are crossed, so that neither looks like 0."""
+    limit = f" ({SMALL_ALPHA})" if (frame["method"] == "gradient").any() else ""
+    hover = [
+        f"{site_of(row).title}: {row.verdict}<br>spoof {row.spoof:+.3g}{limit}<br>"
+        f"95% interval [{row.ci_low:+.3g}, {row.ci_high:+.3g}]<br>AUC {row.auc:.3f}"
+        + "".join(f"<br>{name} {value:+.3g}" for name in _BESIDE if np.isfinite(value := getattr(row, name, np.nan)))
+        for row in frame.itertuples()
+    ]
+    cells = map_cells(frame, shape[:2], "spoof", hover, "Spoof score") | {
+        "colorscale": DIVERGING,
+        "zmid": 0,
+        "text": map_grid(frame, shape[:2], frame["verdict"].map(_MARKS).fillna(""), ""),
+        "texttemplate": "%{text}",
+        "textfont": {"size": 11},
+    }
+    undefined = frame[frame["spoof"].isna()]
+    crosses = {
+        "x": undefined["layer"],
+        "y": undefined["head"],
+        "mode": "markers",
+        "marker": cross(),
+        "text": [site_of(row).title for row in undefined.itertuples()],
+        "hovertemplate": "%{text}: undefined, no downstream head<extra></extra>",
+    }
+    subtitle = (
+        "Blue: inverted. Orange: regular. ±: reverses near alpha 0. ?: uncertain. Cross: undefined. Grey: not scored."
+    )
+    return themed(f"Spoof scores for {concept}{limit}", subtitle, [cells, crosses], map_layout(shape[:2]))
 
 
 def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:

@@ -20,7 +20,7 @@ Weights = dict[float, float]  # the slope is the sum of weight * kappa(alpha); k
 # The largest error / bend among 78 heads of SmolLM2-135M on myopia and refusal was 0.38; the median, 0.008.
 _ERROR_PER_BEND = 0.3
 _SIZE_TOLERANCE = 0.05  # of the score
-_WIDTH_TOLERANCE = 0.1  # of its interval
+_WIDTH_TOLERANCE = 1 / 12  # of its interval
 _SIGN_MARGIN = 3  # errors between the score and zero
 _MOST_ALPHA_SPREAD = 2.5  # the largest alpha over the median; a log-spaced set has detail that four points miss
 

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from isv_lens.analyses.spoof.gradient import sign_stability
-from isv_lens.analyses.spoof.head_response import Curves, HeadResponse, Method
+from isv_lens.analyses.spoof.gradient import Answers, sign_stability
+from isv_lens.analyses.spoof.head_response import BEHAVIOUR, NEAR_ZERO, Curves, HeadResponse, Method
 from isv_lens.analyses.spoof.quadrature import rules_for
 from isv_lens.analyses.spoof.result import ScoreSettings, SpoofScores
 from isv_lens.analyses.spoof.sweep import Sweep
@@ -19,13 +20,16 @@ from isv_lens.core.cache import HERE, Cache, Store, Workers
 from isv_lens.core.errors import DataError, InputError, check_option
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Head, Site, SiteLike
-from isv_lens.data import Concept, stem_of
+from isv_lens.data import Concept, Row, stem_of
 from isv_lens.data import questions as prompts_of
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import Chat
+from isv_lens.scoring.likelihood import margin_terms
+from isv_lens.scoring.protocol import Task
 
 DEFAULT_ALPHAS = tuple(range(-10, 11))
 MIN_QUESTIONS = 8
+MAX_ALPHAS = 1001  # each may cost a pass for every head; the paper's largest set has 43
 
 
 class RepresentationResponse:
@@ -33,9 +37,10 @@ class RepresentationResponse:
 
     Args:
         questions: a concept's rows, or question strings or chats. A whole concept means its validation rows.
+            Rows with a positive and a negative answer also give `behaviour`.
         min_auc: the AUC that a downstream head needs; by default the concept's, usually 0.85.
         alphas: the steering strengths over which the slope is taken.
-        seed: for the bootstrap over questions.
+        seed: is recorded with the scores, none of which is random.
         transfer: accept vectors that were fitted on another model.
         batch_tokens: the most tokens in one pass.
         memo: keeps finished heads; a later call with the same one does not repeat them.
@@ -63,26 +68,35 @@ class RepresentationResponse:
         self._transfer, self._batch_tokens, self._progress = transfer, batch_tokens, progress
         self._model = ModelAdapter.of(model).model
         vectors.readers.require_discriminative(self.min_auc)
-        prompts = prompts_of(
-            questions.validation if isinstance(questions, Concept) else questions, vectors.provenance.setting
-        )
+        given = questions.validation if isinstance(questions, Concept) else questions
+        given = list(given) if isinstance(given, Iterator) else given
+        prompts = prompts_of(given, vectors.provenance.setting)
+        self._answered = tuple(row for row in given if isinstance(row, Row) and row.positive and row.negative)
         check_questions(prompts)
         chat = Chat(self._lm(), vectors.provenance.template_args)
         self._texts = [chat.encode(prompt) for prompt in prompts]
-        self._counts = stats.resample_counts([stem_of(prompt) for prompt in prompts], stats.N_REPLICATES, seed)
+        self._stems = [stem_of(prompt) for prompt in prompts]
+        self._groups = stats.group_index(self._stems)
 
     def spoof_scores(
-        self, heads: SiteLike | Iterable[SiteLike], method: Method = "fast", *, stability: bool = False
+        self,
+        heads: SiteLike | Iterable[SiteLike],
+        method: Method = "fast",
+        *,
+        stability: bool = False,
+        extras: bool = True,
     ) -> SpoofScores:
-        """Each head's spoof score, with a 95% bootstrap interval over the questions.
+        """Each head's spoof score, with a 95% interval over the questions.
 
         Args:
             method: `"exact"` measures every alpha. `"fast"` estimates the same slope from four, and measures
                 more while it is in doubt. `"gradient"` gives all heads at once, but it is the limit of
                 small alpha and not the paper's number.
             stability: also the share of refits on resampled train rows in which each head keeps its sign.
+            extras: also `near_zero` and `behaviour`, from backward passes that all heads share. Without them,
+                no verdict is `reverses`.
         """
-        return self.collect(self.sweep(heads, method, stability=stability), method)
+        return self.collect(self.sweep(heads, method, stability=stability, extras=extras), method)
 
     def measure(self, head: SiteLike) -> HeadResponse:
         """One head's response in every downstream head, at every alpha."""
@@ -94,6 +108,7 @@ class RepresentationResponse:
         method: Method = "fast",
         *,
         stability: bool = False,
+        extras: bool = True,
         alphas_of: Mapping[Site, Iterable[float]] | None = None,
     ) -> Iterator[HeadResponse]:
         """As `spoof_scores`, but one head at a time as each is done. They start in layer order.
@@ -103,23 +118,24 @@ class RepresentationResponse:
         check_option("method", method, Method)
         ordered = sorted(self.vectors.shape.heads(heads))
         lm = self._lm()
-        cache = self._cache(lm, method)
-        sample = lm, self.vectors, self._texts, self._counts, self.min_auc
+        answers = self._answers(lm) if extras else Answers()
+        sample = lm, self.vectors, self._texts, self._groups, answers, self.min_auc
         sweep = Sweep(*sample, method, ordered[0].layer, self._batch_tokens, self._progress)
         refits = self._refit_scores(lm, sweep, ordered) if stability and len(self.vectors.refit_mu) else None
-        if method == "gradient":
-            (stored,) = cache.map(sweep, Sweep.by_gradient, [ordered])
-            responses: Iterable[HeadResponse] = map(_response, ordered, stored)
-        else:
-            responses = self._by_steering(cache, sweep, ordered, alphas_of or {})
-        for one in responses:
-            if refits is not None and one.downstream:
-                one = replace(one, stability=sign_stability(one.spoof, refits[one.head]))
-            yield one
+        limits: dict[Site, HeadResponse] = {}
+        if extras or method == "gradient":
+            (stored,) = self._cache(lm, "gradient").within(answers=answers).map(sweep, Sweep.by_gradient, [ordered])
+            limits = dict(zip(ordered, map(_response, ordered, stored), strict=True))
+        steered = self._by_steering(self._cache(lm, method), sweep, ordered, alphas_of or {})
+        for response in limits.values() if method == "gradient" else steered:
+            beside = {name: getattr(limits[response.head], name) for name in (*NEAR_ZERO, *BEHAVIOUR) if limits}
+            if refits is not None and response.downstream:
+                beside["stability"] = sign_stability(response.spoof, refits[response.head])
+            yield replace(response, **beside)
 
     def collect(self, responses: Iterable[HeadResponse], method: Method) -> SpoofScores:
         """Responses from `sweep`, as a result that can be saved."""
-        ordered = sorted(responses, key=lambda one: one.head)
+        ordered = sorted(responses, key=lambda response: response.head)
         return SpoofScores(tuple(ordered), self.vectors.shape, self.settings(method), self.vectors.provenance)
 
     def settings(self, method: Method) -> ScoreSettings:
@@ -134,29 +150,39 @@ class RepresentationResponse:
             seed=self.seed,
         )
 
-    def describe_work(self, heads: Sequence[Site], method: Method, stability: bool) -> str:
-        """What a sweep will take, before it starts. Heads that the memo holds cost nothing."""
-        heads = [head for head, _ in self._cache(self._lm(), method).lacks([(head, self.alphas) for head in heads])]
-        steered = len(rules_for(self.alphas, exact=method == "exact")[0].weights) * len(heads)
-        work = {
-            "exact": f"{steered:,} steered passes",
-            "fast": f"{steered:,} steered passes, more where a score is in doubt,",
-            "gradient": "one backward pass",
-        }[method]
-        refits = f", and {len(self.vectors.refit_mu) + 1} backward passes for stability"
-        refits *= stability and len(self.vectors.refit_mu) > 0
-        return f"{work} over {sum(len(text.tokens) for text in self._texts):,} tokens{refits}"
+    def describe_work(self, heads: Sequence[Site], method: Method, stability: bool, extras: bool = True) -> str:
+        """The least and the most that a sweep will take, before it starts. Heads in the memo are not steered again."""
+        work = []
+        if method != "gradient":
+            todo = self._cache(self._lm(), method).lacks([(head, self.alphas) for head in heads])
+            n_heads = sum(bool(self.vectors.downstream_of(head, self.min_auc)) for head, _ in todo)
+            rules = rules_for(self.alphas, exact=method == "exact")
+            least, most = (n_heads * len({a for rule in used for a in rule.weights}) for used in (rules[:1], rules))
+            work.append(f"{least:,}{f' to {most:,}' * (most > least)} steered passes")
+        backward = 2 * (extras or method == "gradient") + (extras and bool(self._answered))
+        if stability and len(self.vectors.refit_mu):
+            backward += len(self.vectors.refit_mu) + 1
+        work += [f"{backward} backward passes"] * (backward > 0)
+        return f"{' and '.join(work)} over {sum(len(text.tokens) for text in self._texts):,} tokens"
 
     def _cache(self, lm: ModelAdapter, method: Method) -> Cache:
-        """The bootstrap's counts stand for the seed, and for which questions share a stem."""
+        """With all that the units of one method depend on, but for the answers."""
         return Cache.of(self._memo, self._workers).within(
             model=lm.info,
             spoof=method,
             vectors=self.vectors.digest,
             texts=ascii(self._texts),
-            counts=self._counts,
+            groups=self._groups,
             min_auc=self.min_auc,
         )
+
+    def _answers(self, lm: ModelAdapter) -> Answers:
+        if not (rows := self._answered):
+            return Answers()
+        texts, row_of, weights = margin_terms(Task(lm, self.vectors, rows), rows, self.vectors.provenance.setting)
+        group_of = dict(zip(self._stems, self._groups.tolist(), strict=True))
+        groups = [group_of[row.stem] for row in rows]
+        return Answers(texts, weights.tolist(), [groups[row] for row in row_of], groups)
 
     def _lm(self) -> ModelAdapter:
         lm = ModelAdapter(self._model)
@@ -190,9 +216,11 @@ def _response(head: Site, stored: Mapping[str, Any]) -> HeadResponse:
 
 def check_alphas(alphas: Iterable[float]) -> Float[np.ndarray, " alpha"]:
     try:
-        values = np.sort(np.array(list(alphas), dtype=np.float64))
+        values = np.sort(np.array(list(islice(alphas, MAX_ALPHAS + 1)), dtype=np.float64))
     except (TypeError, ValueError):
         raise InputError(f"alphas must be a list of numbers; got {alphas!r}.") from None
+    if len(values) > MAX_ALPHAS:
+        raise InputError(f"Give at most {MAX_ALPHAS:,} alphas: each can cost a pass for every head. Space them wider.")
     if values.ndim != 1 or len(values) < 2 or not np.isfinite(values).all() or (np.diff(values) == 0).any():
         raise InputError(f"A slope needs two or more distinct, finite alphas; got {values.tolist()}.")
     return values

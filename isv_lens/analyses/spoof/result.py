@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from isv_lens.analyses.spoof.head_response import STABLE, Curves, HeadResponse, Method
+from isv_lens.analyses.spoof.head_response import BEHAVIOUR, NEAR_ZERO, STABLE, Curves, HeadResponse, Method, sure_sign
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import storage
 from isv_lens.core.display import Column, Table, estimate, share, site_column
@@ -21,7 +21,8 @@ from isv_lens.core.theme import SMALL_ALPHA
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_NUMBERS = ("auc", "spoof", "ci_low", "ci_high", "stability")
+_NUMBERS = ("auc", "spoof", "ci_low", "ci_high", "stability", *NEAR_ZERO, *BEHAVIOUR)
+_MOST_NAMED = 12
 
 
 class ScoreSettings(Record):
@@ -82,6 +83,8 @@ class SpoofScores(Result):
                 "stability": r.stability,
                 "n_left_out": r.n_left_out,
                 "n_passes": int(np.count_nonzero(r.curves.alphas)) if r.curves else 0,
+                **{name: getattr(r, name) for name in (*NEAR_ZERO, *BEHAVIOUR)},
+                "n_steered": math.nan if r.n_steered is None else r.n_steered,
             }
             for r in self.responses
         ]
@@ -89,7 +92,7 @@ class SpoofScores(Result):
 
     def plot(self, head: SiteLike | None = None) -> "Figure":
         """The layer by head map of spoof scores, or one head's response curves (Fig. 3)."""
-        from isv_lens.core.maps import spoof_map
+        from isv_lens.analyses.spoof.plots import spoof_map
 
         return spoof_map(self.to_frame(), self.shape, self.provenance.concept) if head is None else self[head].plot()
 
@@ -101,53 +104,79 @@ class SpoofScores(Result):
             return {}
         response = self[site]
         if response.curves:
-            return {"response": response.plot()}
+            note = f"{response.agreement:.0%} of its {len(response.downstream)} downstream heads have the score's sign."
+            return {"response": response.plot(), "note": note}
         why = "The gradient measures no response curves." if response.downstream else "No later head is discriminative."
         return {"note": f"{response.summary}. {why}"}
 
     def tables(self) -> list[Table]:
-        frame, limit = self.to_frame(), f" ({SMALL_ALPHA})" * (self.settings.method == "gradient")
+        frame, by_gradient = self.to_frame(), self.settings.method == "gradient"
+        near_zero = Column("near_zero", "near zero", "{near_zero:+.3f}", "the same slope at small alpha")
+        behaviour = [
+            Column("behaviour", "behaviour", "{behaviour:+.3f}", "the slope of the answers' likelihood margin"),
+            Column("behaviour_high", "its interval", "[{behaviour_low:+.3f}, {behaviour_high:+.3f}]"),
+        ]
         columns = [
             site_column(self.shape.noun),
             Column("auc", "auc", "{auc:.3f}"),
-            Column("spoof", f"spoof{limit}", "{spoof:+.3f}"),
+            Column("spoof", "gradient" if by_gradient else "spoof", "{spoof:+.3f}"),
             Column("ci_high", "95% interval", "[{ci_low:+.3f}, {ci_high:+.3f}]"),
+            *[near_zero] * bool(frame["near_zero"].notna().any() and not by_gradient),
             Column("verdict", "verdict", meaning="uncertain if the interval includes 0"),
-            Column("agreement", "agreement", "{agreement:.2f}", "the share of downstream heads with the score's sign"),
-            Column("n_downstream", "downstream", "{n_downstream:.0f}", "the later heads that are discriminative"),
+            *behaviour * bool(frame["behaviour"].notna().any()),
             Column("stability", "stability", "{stability:.2f}", "the share of refitted vectors with that sign"),
         ]
         notes = ["undefined: no later head is discriminative."] * bool((frame["verdict"] == "undefined").any())
+        notes += [f"{SMALL_ALPHA}, not the paper's slope over a range of alphas."] * by_gradient
         if left_out := frame["n_left_out"].max():
             notes.append(f"Downstream heads that vary only by rounding were left out: at most {left_out} for a score.")
         return [Table(frame, columns, note="\n".join(notes), per_site=True)]
 
     def findings(self) -> list[list[str]]:
-        return [list(self._inversion())]
-
-    def _inversion(self) -> Iterator[str]:
         frame = self.to_frame()
+        return [sentences for part in (self._inversion, self._reversal) if (sentences := list(part(frame)))]
+
+    def _inversion(self, frame: pd.DataFrame) -> Iterator[str]:
         inverted, verdicts = frame[frame["verdict"] == "inverted"], frame["verdict"].value_counts()
-        yield f"{share(len(inverted), len(frame), self.shape.noun, 'is', 'are')} inverted."
+        named = f": {_names(inverted)}" if len(inverted) else ""
+        yield f"{share(len(inverted), len(frame), self.shape.noun, 'is', 'are')} inverted{named}."
         yield "Steering along an inverted vector makes later heads read less of the concept, not more."
-        if rest := [f"{verdicts[name]} {name}" for name in ("regular", "uncertain", "undefined") if name in verdicts]:
-            yield f"The rest: {', '.join(rest)}."
+        yield from _behaviour(inverted)
         for row in inverted.head(1).itertuples():
             yield (
                 f"The most inverted is {site_of(row).title.lower()}, with AUC {row.auc:.2f} and a spoof score of "
                 f"{estimate(row.spoof, row.ci_low, row.ci_high, '+.3g')} on {self.settings.n_questions} questions."
             )
-        if unstable := int((inverted["stability"] < STABLE).sum()):
-            yield f"For {unstable} of the inverted, under {STABLE:.0%} of refits on resampled train rows gave this sign."
+        if len(unstable := inverted[inverted["stability"] < STABLE]):
+            yield f"For {_names(unstable)}, under {STABLE:.0%} of refits on resampled train rows gave this sign."
+        others = ("regular", "reverses", "uncertain", "undefined")
+        if rest := [f"{verdicts[name]} {name.replace('reverses', 'reversing')}" for name in others if name in verdicts]:
+            yield f"The rest: {', '.join(rest)}."
         if self.settings.method == "gradient":
             yield "These are gradient scores: the small-alpha limit, which can differ in sign from the paper's slope."
+
+    def _reversal(self, frame: pd.DataFrame) -> Iterator[str]:
+        if not len(rows := frame[frame["verdict"] == "reverses"]):
+            return
+        yield f"{share(len(rows), len(frame), self.shape.noun, 'reverses', 'reverse')}: {_names(rows)}."
+        yield (
+            "Weak steering moves later heads one way and strong steering the other, so neither inverted nor regular "
+            "holds at every strength."
+        )
+        for row in rows.loc[[rows["spoof"].abs().idxmax()]].itertuples():
+            yield (
+                f"{site_of(row).title} scores {row.near_zero:+.3g} near alpha 0, but {row.spoof:+.3g} over alphas "
+                f"{self.settings.alphas[0]:g} to {self.settings.alphas[-1]:g}."
+            )
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         heads: list[dict[str, Any]] = []
         arrays: dict[str, np.ndarray] = {}
         for r in self.responses:
             numbers = {name: None if math.isnan(value := getattr(r, name)) else value for name in _NUMBERS}
-            heads.append({"head": r.head, "method": r.method, "n_left_out": r.n_left_out, **numbers})
+            heads.append(
+                {"head": r.head, "method": r.method, "n_left_out": r.n_left_out, "n_steered": r.n_steered} | numbers
+            )
             arrays[f"{r.head}/downstream"] = np.array(r.downstream, dtype=np.int32).reshape(-1, 2)
             arrays |= {f"{r.head}/{name}": array for name, array in (asdict(r.curves) if r.curves else {}).items()}
         record = {"settings": self.settings.model_dump(), "provenance": self.provenance.model_dump()}
@@ -158,7 +187,7 @@ class SpoofScores(Result):
         shape, responses = Shape(*record["shape"]), []
         for item in record["heads"]:
             head = SITES[shape.kind](*item.pop("head"))
-            item |= {name: math.nan for name in _NUMBERS if item[name] is None}
+            item |= {name: math.nan for name in _NUMBERS if item.get(name) is None}
             if f"{head}/kappa" in arrays:
                 item["curves"] = Curves(**{f.name: arrays[f"{head}/{f.name}"] for f in fields(Curves)})
             downstream = tuple(Head(*pair) for pair in arrays[f"{head}/downstream"].tolist())
@@ -170,3 +199,24 @@ class SpoofScores(Result):
         counts = ", ".join(f"{n} {verdict}" for verdict, n in self.to_frame().verdict.value_counts().items())
         method = "gradient (the small-alpha limit)" if self.settings.method == "gradient" else self.settings.method
         return f"SpoofScores({self.provenance.concept}, {method}, {self.settings.n_questions} questions: {counts})"
+
+
+def _behaviour(inverted: pd.DataFrame) -> Iterator[str]:
+    if inverted["behaviour"].notna().any():
+        signs = np.array([sure_sign(row.behaviour_low, row.behaviour_high) for row in inverted.itertuples()])
+        for sign, sentence in (
+            (-1, "Behaviour confirms {}: weak steering favours the answers without the concept."),
+            (1, "Behaviour contradicts {}: weak steering favours the answers with the concept."),
+            (0, "Behaviour leaves {} open: the interval includes 0."),
+        ):
+            if (signs == sign).any():
+                yield sentence.format(_names(inverted[signs == sign]))
+    elif len(inverted):
+        yield "Behaviour was not measured: that takes questions with a positive and a negative answer."
+
+
+def _names(rows: pd.DataFrame) -> str:
+    names = [str(site_of(row)) for row in rows.itertuples()]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -43,14 +43,27 @@ def spoof_score(gamma: Float[np.ndarray, "*replicate head"]) -> Float[np.ndarray
     return gamma.mean(-1)
 
 
+def spoof_interval(
+    slopes: Float[np.ndarray, "question head"],
+    deviation: Float[np.ndarray, " head"],
+    deviations_without: Float[np.ndarray, "group head"],
+    groups: stats.Groups,
+) -> tuple[float, float]:
+    """By the jackknife, because 1 / sd(S) is biased upwards: a mean over heads keeps that bias and loses the noise."""
+    spoof = spoof_score(representation_response(slopes.mean(0, keepdims=True), deviation))
+    left_out = spoof_score(representation_response(stats.means_without(slopes, groups), deviations_without))
+    low, high = stats.scaled_interval(spoof, left_out[:, None], (deviation / deviations_without).mean(1, keepdims=True))
+    return low.item(), high.item()
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The questions, their unsteered reading, and the bootstrap's draws, which all heads share."""
+    """The questions and their unsteered reading, which all heads share."""
 
     runner: BatchRunner
     vectors: Vectors
     baseline: Baseline
-    counts: Float[np.ndarray, "replicate question"]
+    groups: stats.Groups
 
     def score(self, blank: HeadResponse, rules: Sequence[Rule]) -> HeadResponse:
         """Apply ever finer `rules` until one settles the score. The last rule is exact."""
@@ -69,9 +82,8 @@ class Sample:
                 kappa |= zip(alphas, inner_product_response(x, deviation), strict=True)
                 largest_x |= zip(alphas, np.abs(x).max(1), strict=True)
             gamma = representation_response(slope.mean(0), deviation)
-            replicates = stats.resampled_mean(slope, self.counts), self._resampled_deviation[:, columns]
-            low, high = stats.interval(spoof_score(representation_response(*replicates)))
             spoof, error = float(spoof_score(gamma)), rule.error(kappa)
+            low, high = spoof_interval(slope, deviation, self._deviations_without[:, columns], self.groups)
             if settled(spoof, error, low, high):
                 break
         measured = sorted(kappa)
@@ -84,8 +96,8 @@ class Sample:
             largest_s=np.abs(s - s.mean(0)).max(0),
             variance_s=s.var(0),
         )
-        return replace(blank, spoof=spoof, ci_low=low - error, ci_high=high + error, curves=curves)
+        return replace(blank, spoof=spoof, ci_low=low - error, ci_high=high + error, curves=curves, n_steered=len(s))
 
     @cached_property
-    def _resampled_deviation(self) -> Float[np.ndarray, "replicate head"]:
-        return self.baseline.resampled_deviation(self.counts)
+    def _deviations_without(self) -> Float[np.ndarray, "group head"]:
+        return self.baseline.deviations_without(self.groups)
