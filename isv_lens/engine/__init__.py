@@ -1,8 +1,9 @@
 """Running a model over many texts: read, differentiate, patch, generate."""
 
 from isv_lens.engine.decoding import Request, Sampling, decode
+from isv_lens.engine.guards import no_autocast
 from isv_lens.engine.passes import Output, Pass
 from isv_lens.engine.patching import Patcher
 from isv_lens.engine.runner import BatchRunner, answer_slopes
 
-__all__ = ["BatchRunner", "Output", "Pass", "Patcher", "Request", "Sampling", "answer_slopes", "decode"]
+__all__ = ["BatchRunner", "Output", "Pass", "Patcher", "Request", "Sampling", "answer_slopes", "decode", "no_autocast"]

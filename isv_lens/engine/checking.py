@@ -10,18 +10,24 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from isv_lens.core.errors import InputError, ModelError, NumericalError, SlowRouteWarning, first_line
+from isv_lens.core.errors import InputError, NumericalError, SlowRouteWarning, first_line
 from isv_lens.core.sites import Input, Kind, Point
+from isv_lens.engine.budget import token_budget
+from isv_lens.engine.guards import check_finite, out_of_memory, running
 from isv_lens.engine.model_copy import model_state
 from isv_lens.engine.packing import Layout, pack
 from isv_lens.engine.passes import Pass
+from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import PackedRoute, PaddedRoute, Route, resume
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.models.agreement import agree
+from isv_lens.models.agreement import agree, agree_when_steered
 from isv_lens.models.chat import Text
 from isv_lens.models.watching import is_watched
 
 T = TypeVar("T")
+# The plain route's attention is eager, and its memory grows with the square of the length. So it checks only this many
+# tokens. Beyond them, the model's copy runs as Hugging Face would run it, and is the reference.
+SHORT = 128
 
 
 @dataclass(frozen=True)
@@ -35,16 +41,23 @@ _verdicts: WeakKeyDictionary[Any, dict[str, _Verdict]] = WeakKeyDictionary()
 
 
 def choose_route(lm: ModelAdapter, texts: Sequence[Text], kind: Kind | Input = "head") -> Route:
-    plain = PaddedRoute(lm)
-    longest = max(texts, key=lambda text: len(text.tokens))
+    plain, tokens = PaddedRoute(lm), max((text.tokens for text in texts), key=len)
 
     def build() -> Route:
         return PackedRoute(lm) if lm.hugging_face else PaddedRoute(lm, resumes=True)
 
     def check(route: Route) -> bool:
-        return agree(_trial(lm, route, longest, kind), _trial(lm, plain, longest, kind), lm.dtype)
+        short = [_trial(way, tokens[:SHORT], kind, copies=2) for way in (route, plain)]
+        check_finite(short[1][0], lm)
+        if not agree_when_steered(short[0], short[1], lm.dtype):
+            return False
+        if len(tokens) <= SHORT or not route.packs:  # only packing replaces the model's attention
+            return True
+        long = [_trial(way, tokens, kind, copies=1)[0] for way in (route, PackedRoute(lm, packs=False))]
+        check_finite(long[1], lm)
+        return agree(long[0], long[1], lm.dtype)
 
-    return short_cut(lm, f"read {kind}", len(longest.tokens), build, check) or plain
+    return short_cut(lm, f"read {kind}", len(tokens), build, check) or plain
 
 
 def short_cut(lm: ModelAdapter, job: str, length: int, build: Callable[[], T], check: Callable[[T], bool]) -> T | None:
@@ -59,14 +72,14 @@ def short_cut(lm: ModelAdapter, job: str, length: int, build: Callable[[], T], c
     fault = _unfit(lm) or (known.fault if known else None)
     if fault is None:
         try:
-            built = build()
-            if known and known.length >= length:
-                return built
-            with torch.no_grad():
+            with running():
+                built = build()
+                if known and known.length >= length:
+                    return built
                 fault = None if check(built) else "the short cut disagrees with a plain pass"
         except NumericalError:
             raise
-        except torch.OutOfMemoryError:
+        except MemoryError:  # this says nothing about the short cut, so it is not remembered
             raise out_of_memory(lm, length) from None
         except Exception as error:  # an architecture that we have never seen can fail in any way
             fault = f"the short cut does not run on it: {first_line(error)}"
@@ -75,19 +88,6 @@ def short_cut(lm: ModelAdapter, job: str, length: int, build: Callable[[], T], c
             return built
     warnings.warn(f"Taking the plain, slower route on this model, because {fault}.", SlowRouteWarning, stacklevel=2)
     return None
-
-
-def check_finite(values: Tensor, lm: ModelAdapter) -> None:
-    if not values.isfinite().all():
-        advice = "Use bfloat16 or float32" if lm.dtype == torch.float16 else "Check its weights, or lower alpha"
-        raise NumericalError(f"The model produced a value that is not finite, in {lm.dtype}. {advice}.")
-
-
-def out_of_memory(lm: ModelAdapter, n_tokens: int) -> ModelError:
-    return ModelError(
-        f"{lm.device} is out of memory on a single text of {n_tokens} tokens. "
-        "Free the device, or load the model smaller (--dtype bfloat16, --quantize 8bit or 4bit)."
-    )
 
 
 def _unfit(lm: ModelAdapter) -> str | None:
@@ -104,23 +104,29 @@ def _unfit(lm: ModelAdapter) -> str | None:
     return None
 
 
-def _trial(lm: ModelAdapter, route: Route, text: Text, kind: Kind | Input) -> Float[Tensor, "text layer width"]:
-    """Every layer's sites of one kind on a small tree around `text`, steered and resumed at a middle layer."""
-    tokens = text.tokens
-    fork = max(1, min(len(tokens) // 2, 16))
+def _trial(
+    route: Route, tokens: tuple[int, ...], kind: Kind | Input, copies: int
+) -> Float[Tensor, "copy text layer width"]:
+    """A kind of point from a middle layer on, in a small tree around `tokens`. A second copy is steered there."""
+    lm, fork = route.lm, max(1, min(len(tokens) // 2, 16))
     ending = tokens[max(fork, len(tokens) - 8) :]
     texts = [Text(tokens), Text(tokens[:fork], ending[:-1]), Text(tokens[:fork] + ending)]
-    middle = lm.shape.n_layers // 2
-    points = [Point(layer, kind) for layer in range(middle, lm.shape.n_layers)]
-    values = {}
-    layout = Layout.TREE if route.packs else Layout.ROWS
-    for batch in pack(texts, range(len(texts)), layout, len(tokens) + 16, lm.device):
-        step = Pass(route, batch, resume(route, batch, middle))
+    points = [Point(layer, kind) for layer in range(lm.shape.n_layers // 2, lm.shape.n_layers)]
+
+    def steer(z: Tensor) -> Tensor:
+        """By as much as the activation itself, so that the effect stands clear of rounding on any model."""
+        size = z[1:].float().square().mean((2, 3), keepdim=True).sqrt()
+        return torch.cat([z[:1], z[1:] + (size * fixed_noise(*z.shape[2:]).to(z.device)).to(z.dtype)])
+
+    layout, budget = (Layout.TREE, token_budget(lm, None)) if route.packs else (Layout.ROWS, 1)
+    regime, values = Rotary.of(lm).regime, {}
+    for batch in pack(texts, range(3), layout, budget, lm.device, group=lambda i: regime(len(texts[i].tokens))):
+        step = Pass(route, batch, resume(route, batch, points[0].layer))
         last = step.pick(batch.index([path[-1] for path in batch.paths]))
-        edits = {points[0]: lambda z: z + torch.linspace(-0.5, 0.5, z.shape[-1]).to(z)}
-        reads = step.run(edits, dict.fromkeys(points, last)).reads
-        values |= dict(zip(batch.texts, torch.stack(list(reads.values()), dim=2)[0].flatten(2).cpu(), strict=True))
-    result = torch.stack([values[i] for i in range(len(texts))])
-    if isinstance(route, PaddedRoute) and not route.resumes:
-        check_finite(result, lm)
-    return result
+        reads = step.run({points[0]: steer}, dict.fromkeys(points, last), copies=copies).reads
+        values |= dict(zip(batch.texts, torch.stack(list(reads.values()), dim=2).flatten(3).unbind(1), strict=True))
+    return torch.stack([values[i] for i in range(3)], dim=1).cpu()
+
+
+def fixed_noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")

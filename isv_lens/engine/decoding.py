@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +13,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from isv_lens.core.errors import InputError
-from isv_lens.core.interventions import Steering, stack_edits
+from isv_lens.core.interventions import Intervention, Steering, stack_edits
 from isv_lens.core.sites import Kind
 from isv_lens.engine.budget import cache_budget, token_budget
-from isv_lens.engine.checking import check_finite, choose_route, out_of_memory, short_cut
+from isv_lens.engine.checking import SHORT, choose_route, fixed_noise, short_cut
+from isv_lens.engine.guards import check_finite, out_of_memory, running
+from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.steppers import CachedStepper, Offsets, PlainStepper, Stepper
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.models.agreement import agree
+from isv_lens.models.agreement import agree, agree_when_steered
 from isv_lens.models.chat import Text
 
 
@@ -53,16 +56,23 @@ def decode(
     """Each request's new tokens, without the one that ended its turn. `advance` counts finished requests."""
     order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
     kinds = {item.site.kind for request in requests for item in request.steering}
-    stepper = _choose_stepper(lm, requests[order[0]].prompt, kinds)
+    stepper = _choose_stepper(lm, requests[order[0]].prompt, sampling.max_new_tokens, kinds)
     budget = (cache_budget if isinstance(stepper, CachedStepper) else token_budget)(lm, batch_tokens)
     answers: dict[int, tuple[int, ...]] = {}
+    regime = Rotary.of(lm).regime
+
+    def group(i: int) -> Any:
+        """Rows whose rotary frequencies change as they grow must all change at the same step."""
+        n = len(requests[i].prompt)
+        return regime(n) if regime(n) == regime(n + sampling.max_new_tokens - 1) else n
+
     while len(answers) < len(requests):
         length = len(requests[order[len(answers)]].prompt) + sampling.max_new_tokens
-        batch = order[len(answers) :][: max(1, budget // length)]
+        batch = list(next(groupby(order[len(answers) :][: max(1, budget // length)], group))[1])
         try:
-            with torch.no_grad():
+            with running():
                 found = _decode_batch(lm, stepper, [requests[i] for i in batch], sampling)
-        except torch.OutOfMemoryError:
+        except MemoryError:
             if len(batch) == 1:
                 raise out_of_memory(lm, length) from None
             budget = len(batch) // 2 * length
@@ -121,26 +131,34 @@ def _each_offset(offsets: Offsets, change: Callable[[Tensor], Tensor]) -> Offset
     return {point: {step: change(tensor) for step, tensor in own.items()} for point, own in offsets.items()}
 
 
-def _choose_stepper(lm: ModelAdapter, prompt: tuple[int, ...], kinds: set[Kind]) -> Stepper:
-    """The cache is trusted only after it has matched uncached passes, with padding and a dropped row."""
+def _choose_stepper(lm: ModelAdapter, prompt: tuple[int, ...], n_new: int, kinds: set[Kind]) -> Stepper:
+    """The cache is trusted only after it has matched uncached passes, with padding, steering and a dropped row."""
+    short, regime = prompt[:SHORT], Rotary.of(lm).regime
+    while regime(len(short)) != regime(0):  # the trial's rows differ in length, and share a pass
+        short = short[: len(short) // 2]
+    head, device = short[: max(1, len(short) - 2)], lm.device
+    middle = [site for site in lm.shape.all_heads() if site.layer == lm.shape.n_layers // 2]
+    steering = [Intervention(*pair, 2.0) for pair in zip(middle, fixed_noise(*lm.shape.size[1:]), strict=True)]
 
-    def trial(stepper: Stepper) -> Tensor:
-        head = prompt[: max(1, len(prompt) - 2)]
-        logits = [
-            stepper.start([head, head[:3]], {}),
-            stepper.step(torch.tensor([prompt[-1]] * 2).to(lm.device), {}),
-        ]
-        stepper.keep(torch.tensor([1], device=lm.device))
-        logits.append(stepper.step(torch.tensor(prompt[:1], device=lm.device), {}))
-        found = torch.cat(logits).float()
-        if isinstance(stepper, PlainStepper):
-            check_finite(found, lm)
-        return found
+    def trial(stepper: Stepper) -> Float[Tensor, "2 pair vocab"]:
+        offsets = stack_edits([(), (), steering], lm.shape)
+        first = stepper.start([head, head[:3], head[:3]], offsets)
+        second = stepper.step(torch.tensor(short[-1:] * 3, device=device), offsets)
+        stepper.keep(torch.tensor([2, 1], device=device))
+        third = stepper.step(torch.tensor(short[:1] * 2, device=device), stack_edits([steering, ()], lm.shape))
+        # The long row is never steered, so it is its own pair.
+        logits = torch.stack([first[[0, 0]], second[[0, 0]], first[1:], second[1:], third.flip(0)], dim=1).float()
+        return logits - logits.mean(-1, keepdim=True)  # a shift of all logits changes no prediction
 
     def check(cached: CachedStepper) -> bool:
-        return agree(trial(cached), trial(PlainStepper(lm)), lm.dtype)
+        expected = trial(PlainStepper(lm))
+        check_finite(expected[0], lm)
+        if not agree_when_steered(trial(cached), expected, lm.dtype):
+            return False
+        return not lm.hugging_face or agree(*cached.far_step(prompt[:16], max(2, length - 1)), lm.dtype)
 
     # Only a read can show that the copy has the other kinds of site where the bridge has them.
-    if lm.hugging_face and not all(choose_route(lm, [Text(prompt)], kind).packs for kind in kinds - {"head"}):
+    if lm.hugging_face and not all(choose_route(lm, [Text(short)], kind).packs for kind in kinds - {"head"}):
         return PlainStepper(lm)
-    return short_cut(lm, "generate", len(prompt), lambda: CachedStepper(lm), check) or PlainStepper(lm)
+    length = len(prompt) + n_new if lm.hugging_face else len(short)
+    return short_cut(lm, "generate", length, lambda: CachedStepper(lm), check) or PlainStepper(lm)

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from isv_lens.core.interventions import on_grid
 from isv_lens.core.sites import EMBEDDING, Point
+from isv_lens.engine.rotary import Rotary
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.bridge import plain_modules, share_weights, unwrapped
 from isv_lens.models.identity import settings_of
@@ -76,12 +77,13 @@ class ModelCopy:
         skeleton.borrow(lm.hugging_face)
         finalize(self, skeleton.give_back)
         self._lm, self._copies, self._attention = lm, skeleton.modules, attention
-        self.model = self._copy_of(lm.hugging_face)
+        self.model, self.rotary = self._copy_of(lm.hugging_face), Rotary.of(lm)
         self.blocks = [self._copy_of(block) for block in lm.model.blocks]
         self._modules: dict[Point, nn.Module] = {EMBEDDING: self.model.get_input_embeddings()}
 
     def logits(self, **inputs: Any) -> Float[Tensor, "row token vocab"]:
         self.model.get_decoder().config._attn_implementation = self._attention
+        self.rotary.reset(self.model)
         return self.model(**inputs).logits
 
     @contextmanager

@@ -1,8 +1,9 @@
 """Laying texts out as batches: a prefix tree in one row, or one padded row for each text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -46,12 +47,19 @@ def pack(
     budget: int,
     device: torch.device,
     marks: Marks | None = None,
+    group: Callable[[int], Any] = lambda i: 0,
 ) -> list[Batch]:
-    """`members` of `texts`, in batches of at most `budget` tokens. A longer text goes alone."""
+    """`members` of `texts`, in batches of at most `budget` tokens. A longer text goes alone.
+
+    Texts share a batch only where `group` gives their indices one value.
+    """
     # A token's role and mark decide what is done to it. So texts share a token only where those agree too.
     keys = {i: _key(texts[i], marks[i] if marks else [0] * len(texts[i].tokens)) for i in members}
     order = sorted(members, key=(lambda i: -len(keys[i])) if layout is Layout.ROWS else keys.__getitem__)
-    return [_lay_out(texts, group, keys, layout, device) for group in _groups(order, keys, layout, budget)]
+    parts = (list(part) for _, part in groupby(sorted(order, key=group), group))
+    return [
+        _lay_out(texts, some, keys, layout, device) for part in parts for some in _groups(part, keys, layout, budget)
+    ]
 
 
 Key = list[tuple[int, int, int]]

@@ -40,10 +40,9 @@ class Patcher:
             for text, targets in contrast.texts().items()
         ]
         texts, marks = [item.text for item in self._items], [item.marks for item in self._items]
-        self._runner = BatchRunner(
-            lm, texts, batch_tokens, gradients=gradients, marks=marks, fill=1 if gradients else _FILL
-        )
-        self._runner.use([kind], [item.source for item in self._items])
+        clean, fill = [item.source for item in self._items], 1 if gradients else _FILL
+        self._runner = BatchRunner(lm, texts, batch_tokens, gradients=gradients, marks=marks, beside=clean, fill=fill)
+        self._runner.use([kind])
 
     def metrics(self) -> Float[np.ndarray, "2 contrast"]:
         """The metric of the clean runs, and of the corrupted ones."""

@@ -20,6 +20,7 @@ from isv_lens.core.sites import Point
 from isv_lens.engine import tree_attention
 from isv_lens.engine.model_copy import ModelCopy, ZHook
 from isv_lens.engine.packing import Batch
+from isv_lens.engine.rotary import Rotary
 from isv_lens.models.adapter import ModelAdapter
 
 Hooks = Mapping[Point, ZHook]
@@ -41,12 +42,13 @@ class Stop(Exception):
 
 
 class PackedRoute:
-    """A prefix tree in one row, fused attention, and no layer below the checkpoint."""
+    """A prefix tree in one row, fused attention, and no layer below the checkpoint.
 
-    packs = True
+    With `packs` off it takes one text at a time, with Hugging Face's own fused attention, masks and positions.
+    """
 
-    def __init__(self, lm: ModelAdapter) -> None:
-        self.lm, self._copy = lm, ModelCopy(lm, tree_attention.NAME)
+    def __init__(self, lm: ModelAdapter, packs: bool = True) -> None:
+        self.lm, self.packs, self._copy = lm, packs, ModelCopy(lm, tree_attention.NAME if packs else "sdpa")
 
     def advance(self, batch: Batch, start: Checkpoint | None, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
         outputs = []
@@ -63,13 +65,9 @@ class PackedRoute:
         self, batch: Batch, start: Checkpoint | None, copies: int, hooks: Hooks, at: Int[Tensor, " n"]
     ) -> Float[Tensor, "copy n vocab"]:
         layer, residual = (start.layer, start.residual.expand(copies, -1, -1)) if start else (0, batch.tokens)
+        layout = {"position_ids": batch.positions[None], "tree": batch} if self.packs else {}
         with self._copy.hooked(hooks), self._copy.resumed(layer, residual), self._copy.logits_at(at):
-            return self._copy.logits(
-                input_ids=batch.tokens.expand(copies, -1),
-                position_ids=batch.positions[None],
-                use_cache=False,
-                tree=batch,
-            )
+            return self._copy.logits(input_ids=batch.tokens.expand(copies, -1), use_cache=False, **layout)
 
 
 @dataclass(frozen=True)
@@ -134,6 +132,7 @@ def model_hooks(lm: ModelAdapter, hooks: Hooks) -> Iterator[None]:
         return on_grid(edit, z)
 
     pairs = [(point.name, partial(call, edit)) for point, edit in hooks.items()]
+    Rotary.of(lm).reset(lm.hugging_face)
     with lm.evaluating(), ExitStack() as stack:
         for flag in {_FLAGS[point.kind] for point in hooks if point.kind in _FLAGS}:
             switch, before = getattr(lm.model, f"set_{flag}"), getattr(lm.model.cfg, flag)

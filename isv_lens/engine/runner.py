@@ -13,9 +13,11 @@ from isv_lens.core.interventions import Readout, Steering
 from isv_lens.core.sites import Input, Kind, Point
 from isv_lens.engine import measurements
 from isv_lens.engine.budget import token_budget
-from isv_lens.engine.checking import check_finite, choose_route, out_of_memory
+from isv_lens.engine.checking import choose_route
+from isv_lens.engine.guards import check_finite, out_of_memory, running
 from isv_lens.engine.packing import Batch, Layout, Marks, pack
 from isv_lens.engine.passes import Pass
+from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import PaddedRoute, Route, resume
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
@@ -36,6 +38,7 @@ class BatchRunner:
         gradients: size the batches for a backward pass.
         share_prefixes: off, `Pass.slopes` can tell each text's part.
         marks: texts share a token only where these agree.
+        beside: for each text, another that its passes also run.
         fill: the share of the budget that a batch takes, where its passes need room to branch.
     """
 
@@ -48,13 +51,16 @@ class BatchRunner:
         gradients: bool = False,
         share_prefixes: bool = True,
         marks: Marks | None = None,
+        beside: Sequence[Text] = (),
         fill: float = 1.0,
     ) -> None:
         self.lm, self.texts, self._marks, self._fill = lm, texts, marks, fill
         self.budget = token_budget(lm, batch_tokens, gradients)
         self._packed = Layout.TREE if share_prefixes else Layout.CHAINS
         self._kinds: set[Kind | Input] = {"head"}
-        self._take(choose_route(lm, texts))
+        self._all, regime = [*texts, *beside], Rotary.of(lm).regime
+        self._regimes = [[regime(len(text.tokens)) for text in self._all[i :: len(texts)]] for i in range(len(texts))]
+        self._take(choose_route(lm, self._all))
 
     def read(
         self, readout: Readout, steerings: Sequence[Steering] = ((),)
@@ -101,11 +107,11 @@ class BatchRunner:
         check_finite(gathered, self.lm)
         return gathered
 
-    def use(self, kinds: Iterable[Kind | Input], beside: Sequence[Text] = ()) -> None:
-        """The short cut is checked for each kind of site when that is first met, and for texts that run `beside`."""
-        for kind in sorted(set(kinds) if beside else set(kinds) - self._kinds):
+    def use(self, kinds: Iterable[Kind | Input]) -> None:
+        """The short cut is checked for each kind of point when that is first met."""
+        for kind in sorted(set(kinds) - self._kinds):
             self._kinds.add(kind)
-            if (route := choose_route(self.lm, [*self.texts, *beside], kind)) == PaddedRoute(self.lm):
+            if (route := choose_route(self.lm, self._all, kind)) == PaddedRoute(self.lm):
                 self._take(route)
 
     def _take(self, route: Route) -> None:
@@ -113,7 +119,8 @@ class BatchRunner:
         self._batches = self._pack(range(len(self.texts)))
 
     def _pack(self, members: Sequence[int]) -> list[Batch]:
-        return pack(self.texts, members, self._layout, int(self.budget * self._fill), self.lm.device, self._marks)
+        budget = int(self.budget * self._fill)
+        return pack(self.texts, members, self._layout, budget, self.lm.device, self._marks, self._regimes.__getitem__)
 
     def _steered(
         self, measure: Callable[[Pass, Sequence[Steering]], Tensor], steerings: Sequence[Steering], lowest_read: int
@@ -134,9 +141,9 @@ class BatchRunner:
         while done < len(self._batches):
             batch = self._batches[done]
             try:
-                with torch.no_grad():
+                with running():
                     result = work(Pass(self.route, batch, resume(self.route, batch, layer)))
-            except torch.OutOfMemoryError:
+            except MemoryError:
                 self._back_off(done)
                 continue
             done += 1

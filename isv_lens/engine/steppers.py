@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from transformers import DynamicCache
 
 from isv_lens.core.interventions import Edits, Role, apply_edits, roles_of
 from isv_lens.core.sites import Point
 from isv_lens.engine import step_attention
 from isv_lens.engine.cache import growing_cache
 from isv_lens.engine.model_copy import ModelCopy, ZHook
+from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import model_hooks
 from isv_lens.models.adapter import ModelAdapter
 
@@ -22,45 +24,79 @@ Offsets = Mapping[Point, Edits]  # with one steering for each row
 class CachedStepper:
     """Left-padded, with a KV cache: on the model's copy for a bridge, and on a HookedTransformer itself."""
 
+    _cache: Any
+
     def __init__(self, lm: ModelAdapter) -> None:
-        self._lm = lm
+        self._lm, self._regime = lm, Rotary.of(lm).regime
         self._copy = ModelCopy(lm, step_attention.NAME) if lm.hugging_face else None
 
     def start(self, prompts: Sequence[Sequence[int]], offsets: Offsets) -> Float[Tensor, "row vocab"]:
-        tokens, self._mask = _padded(prompts, "left", self._lm.device)
-        self._cache: Any = growing_cache()
-        if self._copy is None:
-            from transformer_lens import TransformerLensKeyValueCache
-
-            config = self._lm.model.cfg
-            self._cache = TransformerLensKeyValueCache.init_cache(config, config.device, len(prompts))
-        return self._forward(tokens, _hooks(offsets, roles_of(self._mask)))
+        self._tokens, mask = _padded(prompts, "left", self._lm.device)
+        self._roles = roles_of(mask)
+        return self._fill_cache(offsets)
 
     def step(self, tokens: Int[Tensor, " row"], offsets: Offsets) -> Float[Tensor, "row vocab"]:
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        return self._forward(tokens[:, None], _hooks(offsets, torch.full_like(tokens[:, None], int(Role.GENERATED))))
+        self._tokens = torch.cat([self._tokens, tokens[:, None]], dim=1)
+        self._roles = torch.nn.functional.pad(self._roles, (0, 1), value=int(Role.GENERATED))
+        length = self._tokens.shape[1]
+        # Other rotary frequencies make all that is cached stale.
+        return (
+            self._forward(1, offsets) if self._regime(length) == self._regime(length - 1) else self._fill_cache(offsets)
+        )
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
         """Go on with these rows, in this order. The others have finished."""
-        self._mask = self._mask[rows]
+        self._tokens, self._roles = self._tokens[rows], self._roles[rows]
         if self._copy is not None:
             self._cache.reorder_cache(rows)
             return
-        self._cache.previous_attention_mask = self._mask
+        self._cache.previous_attention_mask = (self._roles != Role.PAD).long()
         for entry in self._cache.entries:
             kept = rows.to(entry.past_keys.device)
             entry.past_keys, entry.past_values = entry.past_keys[kept], entry.past_values[kept]
 
-    def _forward(self, tokens: Int[Tensor, "row new"], hooks: Mapping[Point, ZHook]) -> Float[Tensor, "row vocab"]:
-        new = slice(-tokens.shape[1], None)
+    def far_step(self, prompt: Sequence[int], length: int) -> tuple[Float[Tensor, "1 vocab"], Float[Tensor, "1 vocab"]]:
+        """The logits of a text's last token: ours, and those of Hugging Face's own cache and attention.
+
+        A short prompt's keys and values are stretched to `length`. So windows and rotary scaling show as they would
+        in a long text, and no pass over one is needed.
+        """
+        self.start([prompt], {})
+        layers, stretch = self._cache.layers, torch.arange(length) * len(prompt) // length
+        self._tokens, self._roles = self._tokens[:, stretch], self._roles[:, stretch]
+
+        def filled(cache: Any) -> Any:
+            for i, layer in enumerate(layers):
+                cache.update(layer.keys[:, :, stretch[:-1]], layer.values[:, :, stretch[:-1]], i)
+            return cache
+
+        plain = ModelCopy(self._lm, "sdpa")
+        expected = plain.logits(
+            input_ids=self._tokens[:, -1:], past_key_values=filled(DynamicCache(config=plain.model.config))
+        )
+        self._cache = filled(growing_cache())
+        return self._forward(1, {}).float(), expected[:, -1].float()
+
+    def _fill_cache(self, offsets: Offsets) -> Float[Tensor, "row vocab"]:
+        self._cache = growing_cache()
+        if self._copy is None:
+            from transformer_lens import TransformerLensKeyValueCache
+
+            config = self._lm.model.cfg
+            self._cache = TransformerLensKeyValueCache.init_cache(config, config.device, len(self._tokens))
+        return self._forward(self._tokens.shape[1], offsets)
+
+    def _forward(self, n_new: int, offsets: Offsets) -> Float[Tensor, "row vocab"]:
+        new, mask = slice(-n_new, None), (self._roles != Role.PAD).long()
+        tokens, hooks = self._tokens[:, new], _hooks(offsets, self._roles[:, new])
         if self._copy is None:
             with model_hooks(self._lm, hooks):
-                return self._lm.model(tokens, attention_mask=self._mask[:, new], past_kv_cache=self._cache)[:, -1]
+                return self._lm.model(tokens, attention_mask=mask[:, new], past_kv_cache=self._cache)[:, -1]
         with self._copy.hooked(hooks):
             return self._copy.logits(
                 input_ids=tokens,
-                attention_mask=self._mask,
-                position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, new],
+                attention_mask=mask,
+                position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, new],
                 past_key_values=self._cache,
                 use_cache=True,
                 logits_to_keep=1,

@@ -6,6 +6,7 @@ the cost follows the length of the texts, not that of the row.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from transformers import AttentionInterface
 from isv_lens.engine.packing import Batch
 
 NAME = "isv_lens_tree"
+_LONG = 512  # from here on, a text that is alone in its row repays a way of its own
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,13 @@ def tree_attention(
         if options.get(name) is not None:
             raise NotImplementedError(f"fused attention has no {name}")
     copies, n_heads, n_tokens, _ = query.shape
-    setup = (NAME, _window(module, options), copies, query.device, query.dtype)
+    if query.device.type != "cpu":  # not all fused GPU kernels take grouped queries
+        key, value = (x.repeat_interleave(n_heads // x.shape[1], dim=1) for x in (key, value))
+    attend = partial(F.scaled_dot_product_attention, scale=scaling, enable_gqa=key.shape[1] != n_heads)
+    window = _window(module, options)
+    if _is_long_text(tree) and (window or n_tokens) >= n_tokens:  # a mask would grow with the square of its length
+        return attend(query, key, value, is_causal=True).transpose(1, 2), None
+    setup = (NAME, window, copies, query.device, query.dtype)
     if setup not in tree.cache:
         tree.cache[setup] = _blocks(tree, *setup[1:])
     blocks = tree.cache[setup]
@@ -56,12 +64,12 @@ def tree_attention(
         in_blocks(x.transpose(1, 2).contiguous().index_select(1, blocks.keys), blocks.mask.shape[-1])
         for x in (key, value)
     )
-    if query.device.type != "cpu":  # the fused GPU kernels that take a mask do not take grouped queries
-        key, value = (x.repeat_interleave(n_heads // x.shape[1], dim=1) for x in (key, value))
-    z = F.scaled_dot_product_attention(
-        query, key, value, blocks.mask, scale=scaling, enable_gqa=key.shape[1] != n_heads
-    )
+    z = attend(query, key, value, blocks.mask)
     return rearrange(z, "(copy block) head n d -> copy (block n) head d", copy=copies)[:, :n_tokens], None
+
+
+def _is_long_text(tree: Batch) -> bool:
+    return len(tree.paths) == 1 and len(tree.tokens) > _LONG
 
 
 def _window(module: Any, options: dict[str, Any]) -> int | None:
@@ -76,14 +84,15 @@ def _window(module: Any, options: dict[str, Any]) -> int | None:
 
 def _blocks(tree: Batch, window: int | None, copies: int, device: torch.device, dtype: torch.dtype) -> _Blocks:
     n_tokens = len(tree.tokens)
-    size = max(32, max(map(len, tree.paths)) // 64 * 16)  # keeps the gathered keys within a few times the row
+    reach = window if window and _is_long_text(tree) else max(map(len, tree.paths))
+    size = max(32, reach // 64 * 16)  # keeps the gathered keys within a few times the row
     n_blocks = -(-n_tokens // size)
     # A token's descendants run up to its `end`. Tokens added to fill the last block see only themselves.
     end, depth = np.arange(n_blocks * size), np.zeros(n_blocks * size, dtype=np.int64)
     above: dict[int, list[int]] = {}
     for path in tree.paths:
         end[path], depth[path] = np.maximum(end[path], path[-1]), np.arange(len(path))
-        above |= {token // size: path[:i] for i, token in enumerate(path) if token % size == 0}
+        above |= {token // size: path[max(0, i - reach) : i] for i, token in enumerate(path) if token % size == 0}
 
     width = -(-max(map(len, above.values())) // 8) * 8  # GPU kernels want the mask aligned
     queries = np.arange(n_blocks * size).reshape(n_blocks, size)
@@ -93,7 +102,7 @@ def _blocks(tree: Batch, window: int | None, copies: int, device: torch.device, 
     q, k = queries[:, :, None], keys[:, None, :]
     visible = (k >= 0) & (k <= q) & (q <= end[k])
     if window:
-        visible &= depth[q] - depth[k] < window
+        visible &= depth[k] > depth[q] - window
 
     mask = torch.where(torch.from_numpy(visible).to(device), 0.0, -torch.inf).to(dtype)
     return _Blocks(

@@ -1,8 +1,12 @@
 """Whether two ways of running one model gave the same activations."""
 
+from functools import partial
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
+
+_EFFECT_LIMIT = 0.35  # on SmolLM2-135M in bf16, a sound route is at 0.14 and one that drops the steering at 0.76
 
 
 def agree(
@@ -15,3 +19,22 @@ def agree(
         return bool(errors.max() <= 1e-3)
     # Half precision leaves a few percent, and more in a single layer. A real fault carries on upwards.
     return bool(errors.mean(1).max() <= 0.15)
+
+
+def agree_when_steered(
+    found: Float[Tensor, "2 text *layer width"], expected: Float[Tensor, "2 text *layer width"], dtype: torch.dtype
+) -> bool:
+    """`agree`, for an unsteered and a steered run. In half precision, a lost steering could pass for rounding."""
+    if dtype.itemsize >= 4:
+        return agree(found.flatten(0, 1), expected.flatten(0, 1), dtype)
+    return agree(found[0], expected[0], dtype) and effect_error(found, expected) <= _EFFECT_LIMIT
+
+
+def effect_error(found: Float[Tensor, "2 text *layer width"], expected: Float[Tensor, "2 text *layer width"]) -> float:
+    """The error in the steering's effect, as a share of that effect, in the text and layer where it is worst.
+
+    The unsteered runs show what rounding does, so that a layer which the steering hardly reaches does not count.
+    """
+    size = partial(torch.linalg.vector_norm, dim=-1)
+    effect, rounding = expected[1] - expected[0], size(found[0] - expected[0]) + 0.01 * size(expected[0])
+    return float((size(found[1] - found[0] - effect) / (size(effect) + 5 * rounding + 1e-6)).max())

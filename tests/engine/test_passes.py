@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+import isv_lens as isv
 from isv_lens.core.errors import ModelError, SlowRouteWarning
 from isv_lens.core.sites import Point
 from isv_lens.engine import BatchRunner, Pass, answer_slopes
@@ -12,6 +13,8 @@ from isv_lens.engine.packing import Layout, pack
 from isv_lens.engine.routes import PaddedRoute
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
+from tests.engine.test_runner import OTHERS
+from tests.support import tiny
 
 TEXTS = [Text(tuple(range(5, 20)), (7, 8, 9)), Text(tuple(range(5, 20)), (30,)), Text((5, 6, 40, 41), (42, 43))]
 
@@ -111,3 +114,26 @@ def test_an_edit_that_the_pass_never_reaches_is_refused(case):
     runner = BatchRunner(ModelAdapter(case.model), TEXTS)
     with pytest.raises(ModelError, match=r"never reaches blocks\.0\.attn\.hook_z"):
         runner.gather(2, lambda step: step.run({Point(0): torch.neg}, {Point(3): torch.neg}))
+
+
+@pytest.mark.bridge
+@pytest.mark.filterwarnings("ignore::isv_lens.core.errors.SlowRouteWarning")
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_layers_readers_share_out_the_gradient_or_are_refused(name, tmp_path):
+    lm = ModelAdapter(isv.load_model(tiny.save(tiny.random_model(OTHERS[name]()), tmp_path)))
+    runner, readers = BatchRunner(lm, TEXTS[:1]), [Point(1, kind) for kind in ("q", "k", "v", "mlp_in")]
+    before, after = Point(0, "resid"), Point(1, "resid")
+
+    def gradients(points):
+        def work(step):
+            output = step.run(logits_at=step.batch.index([-1]), metric=lambda out: out.logits[0, :, 9], wrt=points)
+            return sum(gradient.sum(2) for gradient in next(output.gradients).values())[None]
+
+        runner.use(point.kind for point in points)
+        return runner.gather(0, work)
+
+    if name in ("gpt-neo", "opt"):
+        with pytest.raises(ModelError, match="no separate inputs"):
+            gradients(readers)
+    else:
+        torch.testing.assert_close(gradients([*readers, after]), gradients([before]), atol=1e-5, rtol=1e-3)

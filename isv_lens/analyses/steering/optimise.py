@@ -19,7 +19,7 @@ from isv_lens.core.errors import check_option
 from isv_lens.core.interventions import Steering
 from isv_lens.data import Row, questions
 from isv_lens.engine import BatchRunner, Pass
-from isv_lens.engine.checking import check_finite
+from isv_lens.engine.guards import check_finite
 from isv_lens.engine.measurements import diverge, predict
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
