@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from itertools import cycle
+from itertools import cycle, islice
 
 import pytest
 import torch
@@ -29,7 +29,10 @@ ROPES = {
 @pytest.fixture(scope="module", params=ROPES)
 def switching(request, tmp_path_factory):
     """A model whose rotary frequencies change at SWITCH tokens, and a plain one that forgets each text."""
-    folder = tiny.save(tiny.random_model(ROPES[request.param]()), tmp_path_factory.mktemp("rope"))
+    sharp = tiny.random_model(ROPES[request.param]())
+    for layer in sharp.model.layers:  # so that positions decide which token comes next
+        layer.input_layernorm.weight.data *= 2
+    folder = tiny.save(sharp, tmp_path_factory.mktemp("rope"))
     model, plain = isv.load_model(folder), Plain(folder)
     model.cfg.n_ctx = 256
 
@@ -50,7 +53,7 @@ def on_route(request, switching):
 
 
 def question(n):
-    return "Why" + " is" * n
+    return "Why" + "".join(islice(cycle([" is", " the", " a", " to", " it", " and", " my"]), n))
 
 
 @pytest.mark.bridge
