@@ -4,6 +4,6 @@ from isv_lens.engine.decoding import Request, Sampling, decode
 from isv_lens.engine.guards import no_autocast
 from isv_lens.engine.passes import Output, Pass
 from isv_lens.engine.patching import Patcher
-from isv_lens.engine.runner import BatchRunner, answer_slopes
+from isv_lens.engine.runner import BatchRunner
 
-__all__ = ["BatchRunner", "Output", "Pass", "Patcher", "Request", "Sampling", "answer_slopes", "decode", "no_autocast"]
+__all__ = ["BatchRunner", "Output", "Pass", "Patcher", "Request", "Sampling", "decode", "no_autocast"]

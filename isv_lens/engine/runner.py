@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from isv_lens.core.interventions import Readout, Steering
-from isv_lens.core.sites import Input, Kind, Point
+from isv_lens.core.sites import Input, Kind
 from isv_lens.engine import measurements
 from isv_lens.engine.budget import token_budget
 from isv_lens.engine.checking import choose_route
@@ -157,30 +157,3 @@ class BatchRunner:
         for old in self._batches:
             old.cache.clear()
         self._batches[done:] = self._pack([i for batch in self._batches[done:] for i in batch.texts])
-
-
-@torch.inference_mode(False)
-def answer_slopes(
-    lm: ModelAdapter,
-    texts: Sequence[Text],
-    vectors: Float[Tensor, "layer site width"],
-    kind: Kind | Input = "head",
-    *,
-    first_layer: int = 0,
-    batch_tokens: int | None = None,
-    advance: Callable[[int], object] = int,
-) -> Float[Tensor, "text layer site"]:
-    """The slope of each answer's mean log-probability in every site's alpha, from one backward pass.
-
-    A site is steered along its vector at all positions. Layers below `first_layer` are left at 0.
-    """
-    runner = BatchRunner(lm, texts, batch_tokens, gradients=True, share_prefixes=False)
-    runner.use([kind])
-    points, directions = [Point(layer, kind) for layer in range(first_layer, len(vectors))], vectors[None].to(lm.device)
-
-    def work(step: Pass) -> Tensor:
-        answers = measurements.Targets.answers(step.batch)
-        output = step.run(logits_at=answers.at, metric=lambda out: answers.log_prob(out.logits).sum(1), wrt=points)
-        return step.slopes(output, directions)
-
-    return runner.gather(first_layer, work, advance)[0]

@@ -8,7 +8,8 @@ import torch
 import isv_lens as isv
 from isv_lens.core.errors import ModelError, SlowRouteWarning
 from isv_lens.core.sites import Point
-from isv_lens.engine import BatchRunner, Pass, answer_slopes
+from isv_lens.engine import BatchRunner, Pass
+from isv_lens.engine.measurements import Targets
 from isv_lens.engine.packing import Layout, pack
 from isv_lens.engine.routes import PaddedRoute
 from isv_lens.models.adapter import ModelAdapter
@@ -32,7 +33,15 @@ def mean_log_prob(logits, text):
 def test_each_answers_slope_is_its_finite_difference(case, kind):
     lm, size = ModelAdapter(case.model), 0.01
     vectors = random(*lm.grid(kind).size) * 0.3
-    slopes = answer_slopes(lm, TEXTS, vectors, kind, first_layer=1, batch_tokens=30)
+    runner, points = BatchRunner(lm, TEXTS, 30, share_prefixes=False), [Point(layer, kind) for layer in (1, 2, 3)]
+
+    def work(step):
+        answers = Targets.answers(step.batch)
+        output = step.run(logits_at=answers.at, metric=lambda out: answers.log_prob(out.logits).sum(1), wrt=points)
+        return step.slopes(output, vectors[None])
+
+    runner.use([kind])
+    slopes = runner.gather(1, work)[0]
     assert not slopes[:, 0].any()
 
     def value(text, layer, head, alpha):
