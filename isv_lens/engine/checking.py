@@ -119,7 +119,7 @@ def _trial(
         return torch.cat([z[:1], z[1:] + (size * fixed_noise(*z.shape[2:]).to(z.device)).to(z.dtype)])
 
     layout, budget = (Layout.TREE, token_budget(lm, None)) if route.packs else (Layout.ROWS, 1)
-    regime, values = Rotary.of(lm).regime, {}
+    regime, values = Rotary.of(lm).regime, dict[int, Tensor]()
     for batch in pack(texts, range(3), layout, budget, lm.device, group=lambda i: regime(len(texts[i].tokens))):
         step = Pass(route, batch, resume(route, batch, points[0].layer))
         last = step.pick(batch.index([path[-1] for path in batch.paths]))

@@ -150,7 +150,7 @@ def _fork_input(projection: Any, norm: nn.Module | None, hook: ZHook, d_head: in
     """Give each head of a q, k or v projection its own copy of the residual stream, which `hook` sees."""
     if type(projection) is not nn.Linear:
         raise NotImplementedError("its q, k and v are fused or quantised")
-    weight, residuals = projection.weight.unflatten(0, (-1, d_head)), []
+    weight, residuals = projection.weight.unflatten(0, (-1, d_head)), list[Tensor]()
 
     def project(*_: Any) -> Tensor:
         x = hook(residuals.pop()[:, :, None].expand(-1, -1, len(weight), -1))
