@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from scipy.special import logit
 import isv_lens as isv
 from isv_lens.core import stats
 from isv_lens.core.errors import DataError, InputError, MismatchError
+from isv_lens.data import examples
 from isv_lens.engine import Pass
 from tests.benchmarks import coverage
 from tests.support import constructed
@@ -95,6 +97,29 @@ def test_behaviour_equals_finite_differences_of_the_margin(case, batch_tokens):
         )
         expected = stats.mean_interval((high - low) / 0.04, [row.stem for row in rows])
         assert (found.behaviour, found.behaviour_low, found.behaviour_high) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("site", ["mlp", "resid"])
+def test_behaviour_at_other_sites_is_of_the_letters_in_the_choice_setting(case, site):
+    vectors, rows = isv.fit_vectors(case.model, case.concept, "choice", site=site), case.concept.validation
+    (found,) = isv.RepresentationResponse(case.model, vectors, rows, 0).spoof_scores(f"{site}.2", "gradient")
+
+    def margin(alpha):
+        total = 0
+        for example in examples(rows, "choice"):
+            ids, start = case.plain.ids(example.prompt, example.answer), len(case.plain.ids(example.prompt))
+            logits = case.plain.wide(ids, site, {2: lambda x: x + alpha * vectors.mu[2, 0]})[2].double()
+            log_prob = logits.log_softmax(-1)[range(start - 1, len(ids) - 1), ids[start:]].mean().item()
+            total += log_prob if example.positive else -log_prob
+        return total / len(rows)
+
+    assert found.behaviour == pytest.approx((margin(0.05) - margin(-0.05)) / 0.1, rel=1e-2)
+
+
+def test_scores_of_format_1_open_with_the_new_columns_empty():
+    frame = isv.SpoofScores.load(Path(__file__).parents[1] / "results/format-1/spoof").to_frame()
+    assert (frame.columns[12], frame.columns[13], frame.columns[-1]) == ("n_passes", "near_zero", "n_steered")
+    assert frame.iloc[:, 13:].isna().all(axis=None)
 
 
 def test_extras_are_kept_by_their_answers_and_can_be_skipped(case, monkeypatch, tmp_path):
