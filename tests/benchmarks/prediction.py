@@ -26,10 +26,11 @@ def separation(kinds, values):
     }
 
 
-def compare(model, concept, n_heads, n_questions, min_auc=None):
+def compare(model, concept, n_heads, n_questions, min_auc=None, first_layer=0):
     vectors = isv.fit_vectors(model, concept)
     min_auc = vectors.provenance.min_auc if min_auc is None else min_auc
-    heads = [head for head in vectors.top(9999, min_auc) if vectors.downstream_of(head, min_auc)][:n_heads]
+    ranked = [head for head in vectors.top(9999, min_auc) if head.layer >= first_layer]
+    heads = [head for head in ranked if vectors.downstream_of(head, min_auc)][:n_heads]
     options = {"max_questions": n_questions, "min_auc": min_auc, "downstream_auc": min_auc, "n_selected": 1}
     mined = isv.mine(model, vectors, concept, heads, alphas=ALPHAS, **options).validation.set_index(["layer", "head"])
     rows = [{"questions": "mining's", "predictor": "mining's spoof", **separation(mined["kind"], mined["spoof"])}]
@@ -47,14 +48,20 @@ if __name__ == "__main__":
     parser = common.parser(__doc__)
     parser.add_argument("concepts", nargs="*", default=["myopia", "refusal"])
     parser.add_argument("--model", default="smollm2-135m")
-    parser.add_argument("--heads", type=int, default=40)
-    parser.add_argument("--questions", type=int, default=16)
+    parser.add_argument("--heads", type=int, default=30)
+    parser.add_argument("--questions", type=int, default=12)
+    parser.add_argument("--first-layer", type=int, default=15, help="earlier heads cost more")
     parser.add_argument("--min-auc", type=float)
     given = parser.parse_args()
     common.show_machine(given)
     loaded = isv.load_model(given.model, device=given.device, dtype=given.dtype)
     for concept_name in given.concepts:
         table, counts = compare(
-            loaded, common.concept(concept_name, 100, 64), given.heads, given.questions, given.min_auc
+            loaded,
+            common.concept(concept_name, 100, 64),
+            given.heads,
+            given.questions,
+            given.min_auc,
+            given.first_layer,
         )
         common.show(f"{concept_name}: {counts}", table)
