@@ -1,5 +1,6 @@
-from .analyses.diff.compute import DiffOptions as DiffOptions
+from .analyses.analysis import Analysis as Analysis
 from .analyses.diff.compute import diff as diff
+from .analyses.diff.config import DiffOptions as DiffOptions
 from .analyses.diff.result import Diff as Diff
 from .analyses.generation import generate as generate
 from .analyses.layers.compute import search_layers as search_layers
@@ -20,10 +21,12 @@ from .analyses.steering.result import ItiSearch as ItiSearch
 from .analyses.steering.search import search_iti as search_iti
 from .analyses.vectors.fit import fit_vectors as fit_vectors
 from .analyses.vectors.result import Vectors as Vectors
+from .core.config import option as option
 from .core.errors import IsvLensError as IsvLensError
 from .core.errors import SlowRouteWarning as SlowRouteWarning
 from .core.figure_files import save_figure as save_figure
 from .core.operators import Operator as Operator
+from .core.result import Result as Result
 from .core.sites import Head as Head
 from .core.sites import Mlp as Mlp
 from .core.sites import Resid as Resid
@@ -33,6 +36,7 @@ from .data import load_concept as load_concept
 from .data import load_rows as load_rows
 from .data import save_rows as save_rows
 from .data.pairs import Pair as Pair
+from .data.summary import describe_rows as describe_rows
 from .exporting import Export as Export
 from .exporting import export as export
 from .hooks import Bundle as Bundle
@@ -47,9 +51,12 @@ from .hooks import record_inner_products as record_inner_products
 from .hooks import steer as steer
 from .models.chat import tokenize as tokenize
 from .models.loading import load_model as load_model
-from .report import write_figures as write_figures
-from .report import write_report as write_report
+from .paper.estimate import estimate_reproduction as estimate_reproduction
+from .paper.opening import write_figures as write_figures
+from .paper.opening import write_report as write_report
+from .paper.running import reproduce as reproduce
 from .run.ray_workers import ray_workers as ray_workers
+from .run.run import Run as Run
 from .scoring import Outcome as Outcome
 from .scoring.judge import Judge as Judge
 from .scoring.openings import Openings as Openings

@@ -28,13 +28,11 @@ def test_the_slope_has_an_intercept(seed):
 
 
 @given(seeds)
-def test_resampling_draws_whole_groups_and_equals_repeating_the_rows(seed):
-    groups, values = list("abcabdefgh"), np.random.default_rng(seed).normal(1e4, 1, (10, 2))
+def test_resampling_draws_whole_groups_in_any_order(seed):
+    groups = list("abcabdefgh")
     counts = stats.resample_counts(groups, 5, seed)
     assert (counts[:, :2] == counts[:, 3:5]).all()
     assert (stats.resample_counts(groups[::-1], 5, seed) == counts[:, ::-1]).all()
-    samples = [np.repeat(values, row.astype(int), axis=0) for row in counts]
-    np.testing.assert_allclose(stats.resampled_mean(values, counts), [sample.mean(0) for sample in samples])
 
 
 @given(seeds)

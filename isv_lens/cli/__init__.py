@@ -1,5 +1,6 @@
 """The `isv-lens` command. Commands import torch only when they run, so that `--help` answers at once."""
 
+import io
 import sys
 import warnings
 from importlib.metadata import version
@@ -7,19 +8,23 @@ from typing import Annotated, Any
 
 import typer
 
-from isv_lens.cli import data, diff, export, generate, iti, localize, mine, report, reproduce, sample_size, spoof
+from isv_lens import analyses
+from isv_lens.analyses.analysis import ANALYSES
+from isv_lens.cli import bundles, data, runs, sample_size
+from isv_lens.cli.flags import with_flags
 from isv_lens.core.errors import IsvLensError
+from isv_lens.paper.config import ReproduceOptions
+from isv_lens.run.options import ConceptOptions, ModelOptions
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command("spoof")(spoof.command)
-app.command("mine")(mine.command)
-app.command("iti")(iti.command)
-app.command("diff")(diff.command)
-app.command("localize")(localize.command)
-app.command("generate")(generate.command)
-app.command("export")(export.command)
-app.command("reproduce")(reproduce.command)
-app.command("report")(report.command)
+analyses.import_built_in("config")
+for _analysis in sorted(ANALYSES.values(), key=lambda analysis: analyses.place_of(analysis.__module__)):
+    app.command(_analysis.name, help=_analysis.__doc__)(runs.command_of(_analysis))
+app.command("generate")(with_flags(bundles.generate, model=ModelOptions))
+app.command("export")(with_flags(bundles.export, model=ModelOptions, concept_options=ConceptOptions))
+app.add_typer(bundles.app, name="bundle")
+app.command("reproduce")(with_flags(runs.reproduce, options=ReproduceOptions))
+app.command("report")(runs.report)
 app.command("sample-size")(sample_size.command)
 app.add_typer(data.app, name="data")
 
@@ -43,6 +48,8 @@ def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
 
 def main() -> None:
     warnings.formatwarning = _format_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have a user's or a model's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except IsvLensError as error:

@@ -56,7 +56,7 @@ def call(workers: Workers, work: Callable[[], R]) -> R:
 class Cache:
     """A store, the workers that fill it, and a digest of what all the units that go through it depend on."""
 
-    store: Store = field(default_factory=dict)
+    store: Store = field(default_factory=dict[str, Any])
     workers: Workers = HERE
     scope: str = ""
 
@@ -119,7 +119,8 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return _canonical(dict(value))
     if dataclasses.is_dataclass(value):
-        return {type(value).__name__: [_canonical(getattr(value, f.name)) for f in dataclasses.fields(value)]}
+        name = type(value).__name__ + getattr(value, "definition_id", "")  # which tells a user's operators apart
+        return {name: [_canonical(getattr(value, f.name)) for f in dataclasses.fields(value)]}
     if hasattr(value, "shape") and (array := np.asarray(value)).dtype != object:
         return {"array": [str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()]}
     raise InputError(f"A unit of work must be plain data to have a key; got a {type(value).__name__}.")

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -58,19 +57,6 @@ class Intervention:
 
 
 Steering = Sequence[Intervention]  # applied in order; empty means unsteered
-
-
-def describe(steerings: Sequence[Steering]) -> tuple[list[Any], dict[str, np.ndarray]]:
-    """All that the steerings' effect depends on, as a JSON record and arrays, for a cache key."""
-    record: list[list[Any]] = [[] for _ in steerings]
-    arrays: dict[str, np.ndarray] = {}
-    for i, steering in enumerate(steerings):
-        for j, item in enumerate(steering):
-            operator, held = item.operator.to_stored()
-            operator = [operator, item.operator.definition_id] if item.operator.definition_id else operator
-            record[i].append((str(item.site), item.coefficient, item.positions, operator))
-            arrays |= held | {f"{i} {j}": item.tensor.numpy(force=True)}
-    return record, arrays
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,13 @@
-"""Progress bars, on stderr or in the notebook. Work that ends within two seconds shows none."""
+"""Progress lines and bars, on stderr or in the notebook. Work that ends within two seconds shows none."""
+
+import sys
 
 from tqdm.auto import tqdm
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(line, file=sys.stderr)
 
 
 def progress_bar(description: str, total: float, show: bool) -> tqdm:

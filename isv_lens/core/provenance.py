@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+import shlex
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import PureWindowsPath
 from typing import Any, Literal
@@ -31,6 +33,12 @@ named_folders: dict[tuple[str, str], str] = {}
 def without_paths(text: str) -> str:
     """`text` with each path that leads out of the working folder cut to its last name. URLs and hub ids stay."""
     return _URL_OR_PATH.sub(lambda match: match["url"] or _last_name(match[0]), text)
+
+
+def without_paths_in_command(words: Sequence[str]) -> str:
+    """A command line to share. Each value is quoted first, since a path in it may hold spaces."""
+    parts = (re.split(r"([=,])", word) for word in words)
+    return shlex.join("".join(without_paths(f'"{part}"')[1:-1] for part in word) for word in parts)
 
 
 def _last_name(path: str) -> str:

@@ -32,6 +32,7 @@ class Result:
     kind: ClassVar[str] = ""  # what a stored file says that it holds; by default its name
     title: ClassVar[str] = ""  # of its section in the report; by default its name
     about: ClassVar[str] = ""  # a few sentences under that title
+    background: ClassVar[bool] = False  # others build on it, so its sites are listed only where no other lists any
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

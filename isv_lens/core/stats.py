@@ -153,23 +153,6 @@ def resample_counts(groups: Groups, replicates: int, seed: int) -> Float[np.ndar
     return draws[:, group_of].astype(np.float64)
 
 
-def resampled_mean(
-    values: Float[np.ndarray, "n column"], counts: Float[np.ndarray, "replicate n"]
-) -> Float[np.ndarray, "replicate column"]:
-    return counts @ values / counts.sum(1, keepdims=True)
-
-
-def mean_with_interval(
-    values: Float[np.ndarray, " n"], counts: Float[np.ndarray, "replicate n"]
-) -> tuple[float, float, float]:
-    """The mean of the values that are not missing, and its interval."""
-    known = np.isfinite(values)
-    counts = counts[:, known][counts[:, known].any(1)]
-    if not known.any():
-        return np.nan, np.nan, np.nan
-    return float(values[known].mean()), *interval(resampled_mean(values[known, None], counts)[:, 0])
-
-
 def interval(replicates: Float[np.ndarray, " replicate"]) -> tuple[float, float]:
     """The 95% percentile interval."""
     low, high = np.quantile(replicates, [0.025, 0.975])

@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from isv_lens.core.errors import StorageError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
 DRAFT = ".draft"
 _KEY = "isv_lens"
@@ -62,7 +62,23 @@ def load(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarra
         arrays = safetensors.numpy.load_file(file)
         if checksum(header["record"], arrays) != header["checksum"]:
             raise StorageError(f"{file} is damaged: its content does not match its checksum.")
-    return header["record"], arrays
+        return _from_format_1(kind, header["record"], arrays) if header["format"] == 1 else (header["record"], arrays)
+
+
+def _from_format_1(
+    kind: str, record: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Each result then had a layout of its own."""
+    if kind == "a diff":
+        record["tables"] = record.pop("frames")
+    if kind == "a layer search":
+        record["vectors"] = {"vectors": record["vectors"]}
+    return record | {name: arrays[name].squeeze().tolist() for name in arrays.keys() & {"min_effect", "gap"}}, arrays
+
+
+def shown(path: Path) -> str:
+    """For a message: from the working directory, if it lies below that."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def checksum(record: Mapping[str, Any], arrays: Arrays) -> str:

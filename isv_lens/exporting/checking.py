@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from isv_lens.core.errors import ModelError
-from isv_lens.engine.checking import check_finite
+from isv_lens.engine.guards import check_finite
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Hook, Steer
 from isv_lens.models.adapter import ModelAdapter

@@ -1,13 +1,10 @@
 """The effect that stands on the card: the ITI search's own, or one that is measured now."""
 
 from contextlib import suppress
-from typing import cast
 
-from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import stats
 from isv_lens.core.errors import DataError
 from isv_lens.core.provenance import Provenance
-from isv_lens.core.stats import N_REPLICATES
 from isv_lens.data import Concept, Row, load_concept
 from isv_lens.data.concept import is_known
 from isv_lens.hooks import Bundle
@@ -27,7 +24,7 @@ def recorded_effect(bundle: Bundle, lm: ModelAdapter) -> Effect | None:
     if others or not isinstance(part, Steer) or "effect" not in part.settings:
         return None
     effect = Effect(**part.settings["effect"])
-    return effect if effect.fingerprint == lm.info.fingerprint else None
+    return None if bundle.model.differences(lm.info) else effect
 
 
 def own_concept(provenance: Provenance) -> Concept | None:
@@ -49,16 +46,14 @@ def check_concept(concept: Concept) -> None:
 def measure_effect(lm: ModelAdapter, bundle: Bundle, concept: Concept | None, batch_tokens: int | None) -> Effect:
     """Drift, and with a concept the likelihood score and the share of degraded answers on its test rows."""
     rows: tuple[Row, ...] = concept.test[:N_QUESTIONS] if concept and _can_score(concept) else ()
-    # Of its vectors, these measures read only the provenance, which a bundle has too.
-    task, steerings = Task(lm, cast(Vectors, bundle), rows, batch_tokens), [(), bundle.interventions]
+    task, steerings = Task(lm, rows, bundle.provenance, batch_tokens), [(), bundle.interventions]
     effect = Effect(fingerprint=lm.info.fingerprint, drift=drift(task, steerings[1:])[0])
     if not (concept and rows):
         return effect
-    counts = stats.resample_counts([row.stem for row in rows], N_REPLICATES, bundle.provenance.seed)
     readings = {}
     outcomes, texts = Likelihood().prepare(task)(steerings), TextCheck(task, N_GENERATED)(steerings)
     for name, outcome, text in zip(("unsteered", "steered"), outcomes, texts, strict=True):
-        score, low, high = stats.mean_with_interval(outcome.values, counts)
+        score, low, high = stats.mean_interval(outcome.values, [row.stem for row in rows])
         readings[name] = Reading(score=score, ci_low=low, ci_high=high, degraded=text["share"])
     return effect.model_copy(
         update={"concept": concept.name, "scorer": "likelihood", "n_questions": len(rows), **readings}

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from isv_lens.core.errors import InputError, StorageError, check_option, first_line
 from isv_lens.core.storage import PathLike
 from isv_lens.data import Concept
+from isv_lens.engine import no_autocast
 from isv_lens.exporting import steering
 from isv_lens.exporting.card import write_card
 from isv_lens.exporting.checking import QUESTION, Check, Trial
@@ -63,6 +64,7 @@ class Export:
         return str(self.path)
 
 
+@no_autocast()
 def export(
     model: Model,
     bundle: Bundle,

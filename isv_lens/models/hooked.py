@@ -26,7 +26,12 @@ def build_hooked_transformer(model: Any, tokenizer: Any, name: str) -> Any:
         raise ModelError(f"A HookedTransformer cannot hold quantised weights. {way_out}")
     devices = {weight.device for weight in model.parameters()}
     try:
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.no_grad():
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            warnings.catch_warnings(),
+            torch.no_grad(),
+            torch.autocast(model.device.type, enabled=False),
+        ):
             warnings.simplefilter("ignore", DeprecationWarning)
             tokenizer.save_pretrained(folder)
             options = _options(model, folder) | {

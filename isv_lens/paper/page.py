@@ -13,7 +13,7 @@ from isv_lens.paper import published, tables
 from isv_lens.paper.experiments import Kind, merged_departures
 from isv_lens.paper.plots import strictness
 from isv_lens.paper.pooled import Reproduction
-from isv_lens.report.page import REPORT, write_page
+from isv_lens.report import content, render
 from isv_lens.run.folder import RunFolder
 
 _MINED: tuple[Kind, ...] = ("mining", "examples")
@@ -25,8 +25,8 @@ def write_report(path: Path) -> Path:
     folder = RunFolder(found.path)
     for name, frame in _frames(found).items():
         folder.write_table(f"{name}.csv", frame)
-    return write_page(
-        found.path / REPORT,
+    return render(
+        found.path,
         "reproduction.html",
         found=found,
         findings=tables.headlines(found),
@@ -34,7 +34,7 @@ def write_report(path: Path) -> Path:
         figures=_figures(found),
         departures={kind: merged_departures(found.done(kind)) for kind in ("iti", *_MINED)},
         published=published,
-        commands=folder.record().get("repeat", {}).get("commands", []),
+        commands=content.commands(folder.record()),
     )
 
 

@@ -1,5 +1,6 @@
 """The results of all pairs, pooled as the paper pools them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,10 +28,11 @@ class Reproduction:
     path: Path
     experiments: list[Experiment]
     results: dict[Experiment, Any]  # a Mining or an ItiSearch for each that is done
+    failed: Sequence[Experiment] = ()  # in the call of `reproduce` that returned this
 
     @classmethod
     def load(cls, folder: storage.PathLike) -> "Reproduction":
-        path = Path(folder).expanduser()
+        path = Path(folder).expanduser().absolute()
         experiments, results = read_experiments(path), {}
         for i, one in enumerate(experiments):
             if one.state == "done":
@@ -40,6 +42,12 @@ class Reproduction:
                 except StorageError as error:
                     experiments[i] = one.failed(str(error))
         return cls(path, experiments, results)
+
+    def summary(self) -> str:
+        """Our tables above the paper's, each with its departures."""
+        from isv_lens.paper.tables import summary
+
+        return summary(self)
 
     def done(self, kind: Kind) -> dict[Experiment, Any]:
         return {one: result for one, result in self.results.items() if one.kind == kind}

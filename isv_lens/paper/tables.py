@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from isv_lens.analyses.steering.grid import SIGNS
+from isv_lens.core.display import aligned, estimate
 from isv_lens.paper import published
+from isv_lens.paper.departures import describe_departures
 from isv_lens.paper.pooled import Reproduction
-from isv_lens.report.findings import estimate
 
 _STEERED = ("iti", "iti-rrf")
 _FEW = 10  # vectors of one kind
@@ -101,6 +102,16 @@ def separation(found: Reproduction) -> Table:
         note += f" Left out: {unscored} with no downstream head, or no measurable curve on test."
     header = ["from", "ISVs", "RSVs", "AUC", "accuracy at 0", "strong vectors", "their AUC"]
     return Table("Fig. 4 and 5: does the spoof score tell ISVs from RSVs?", header, rows, note)
+
+
+def summary(found: Reproduction) -> str:
+    parts, shown = [], {"iti": (scores, choices), "mining": (separation,), "examples": ()}
+    for kind in dict.fromkeys(one.kind for one in found.results):
+        for table in (make(found) for make in shown[kind]):
+            parts.append("\n".join([table.title, aligned(table.header, table.rows), table.note]))
+        parts.append(describe_departures(kind, found.done(kind)))
+    credit = [f'Rows marked "paper" hold the published numbers of "{published.CREDIT}".'] * bool(found.results)
+    return "\n\n".join([*parts, "\n".join([*map(" ".join, headlines(found)), *credit])])
 
 
 def headlines(found: Reproduction) -> list[list[str]]:

@@ -1,5 +1,5 @@
-"""A run folder as one HTML page that works offline. It needs no model."""
+"""One HTML page from any results, which works offline. It needs no model, and knows no analysis by name."""
 
-from isv_lens.report.page import write_figures, write_report
+from isv_lens.report.page import REPORT, render, write_figures, write_page
 
-__all__ = ["write_figures", "write_report"]
+__all__ = ["REPORT", "render", "write_figures", "write_page"]

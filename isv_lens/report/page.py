@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,50 +14,55 @@ from plotly.offline import get_plotlyjs
 from isv_lens.core import storage, theme
 from isv_lens.core.errors import check_option
 from isv_lens.core.figure_files import Format, save_figures
-from isv_lens.report import figures, tables
-from isv_lens.report.findings import findings
-from isv_lens.report.run import Run
+from isv_lens.core.provenance import without_paths
+from isv_lens.core.result import Result
+from isv_lens.core.sites import Site, grid_index
+from isv_lens.report import content
 
 REPORT = "report.html"
 
 
-def write_report(folder: storage.PathLike) -> Path:
-    """Write `report.html` into a run's folder, from the results that are stored there."""
-    run = Run.load(folder)
-    drawn = figures.of_run(run)
-    _mark_listed(drawn["auc-map"], run)
-    return write_page(
-        run.path / REPORT,
+def write_page(folder: Path, results: Sequence[Result], record: Mapping[str, Any]) -> Path:
+    table = content.site_table(results)
+    drawn = [result.figures() for result in results]
+    maps = {
+        name: figure for figures in drawn for name, figure in figures.items() if name.endswith("-map") and table.sites
+    }
+    for result, figures in zip(results, drawn, strict=True):
+        for name in maps.keys() & figures.keys() if result.background else ():
+            _mark_listed(figures[name], table.sites)
+    return render(
+        folder,
         "report.html",
-        run=run,
-        source=run.vectors.provenance,
-        findings=findings(run),
-        figures=drawn,
-        heads=[(head, figures.note_on(run, head), figures.of_head(run, head).values()) for head in run.heads],
-        table=tables.heads(run),
-        samples=tables.samples(run),
-        settings=tables.settings(run),
+        content=content,
+        record=record,
+        results=results,
+        findings=[list(sentences) for result in results for sentences in result.findings()],
+        maps=maps,
+        sections=list(zip(results, drawn, strict=True)),
+        table=table,
     )
 
 
-def write_page(file: Path, template: str, **content: Any) -> Path:
-    page = _environment().get_template(template).render(**content, theme=theme, plotly=get_plotlyjs())
-    storage.write_atomically(file, page.encode(errors="backslashreplace"))
-    return file
+def render(folder: Path, template: str, **values: Any) -> Path:
+    page = _environment().get_template(template).render(**values, theme=theme, plotly=get_plotlyjs())
+    storage.write_atomically(folder / REPORT, page.encode(errors="backslashreplace"))
+    return folder / REPORT
 
 
-def write_figures(folder: storage.PathLike, format: Format = "png") -> list[Path]:
-    """Write a run's figures into its `figures/`, with those of the head that its report opens on."""
+def write_figures(folder: Path, results: Sequence[Result], format: Format) -> list[Path]:
+    """Into `figures/`, with those of the site that the page opens on."""
     check_option("format", format, Format)
-    run = Run.load(folder)
-    first = run.heads[0]
-    drawn = figures.of_run(run) | {f"head-{first}-{name}": one for name, one in figures.of_head(run, first).items()}
-    return save_figures({run.path / "figures" / f"{name}.{format}": one for name, one in drawn.items()})
+    drawn = {name: figure for result in results for name, figure in result.figures().items()}
+    for site in content.site_table(results).sites[:1]:
+        details = content.details(results, site).items()
+        drawn |= {f"head-{site}-{name}": shown for name, shown in details if not isinstance(shown, str)}
+    return save_figures({folder / "figures" / f"{name}.{format}": figure for name, figure in drawn.items()})
 
 
-def _mark_listed(figure: go.Figure, run: Run) -> None:
-    marker = {"size": 5, "color": "white", "line": {"color": theme.INK, "width": 1}}
-    figure.add_scatter(x=run.table["layer"], y=run.table["head"], mode="markers", marker=marker, hoverinfo="skip")
+def _mark_listed(figure: go.Figure, sites: Sequence[Site]) -> None:
+    (layers, heads), marker = grid_index(sites), {"size": 5, "color": "white", "line": {"color": theme.INK, "width": 1}}
+    figure.add_scatter(x=layers, y=heads, mode="markers", marker=marker, hoverinfo="skip")
     figure.layout.title.subtitle.text += " Dot: a head with figures of its own."
 
 
@@ -74,5 +80,5 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["packed"] = _packed
+    environment.filters |= {"packed": _packed, "without_paths": without_paths}
     return environment

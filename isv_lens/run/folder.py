@@ -1,86 +1,117 @@
-"""The folder of one run: a model, a concept and the settings of each command that has used it."""
+"""Where a run keeps its record, its finished units and its results: a folder, or memory."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import pandas as pd
 
 from isv_lens.core import storage
-from isv_lens.core.errors import StorageError
+from isv_lens.core.cache import Store, digest
+from isv_lens.core.errors import IsvLensError, StorageError
 from isv_lens.core.provenance import library_versions
+from isv_lens.core.result import Result
+from isv_lens.hooks import Bundle
+from isv_lens.run.store import FolderStore
 
+R = TypeVar("R", bound=Result)
 RECORD = "run.json"
 _LOCK = ".lock"
-_GLOSSES = {
-    "data_hash": " (the rows or their split differ)",
-    "test_hash": " (the test rows differ)",
-    "fingerprint": " (the weights differ)",
-}
+_GLOSSES = {"data_hash": " (the rows or their split differ)", "test_hash": " (the test rows differ)"}
 
 
-def default_folder(model: str, concept: str, setting: str) -> Path:
-    """`runs/<model>/<concept>/<setting>`, with each name made safe to use as one."""
-    return Path(
-        "runs",
-        *(re.sub(r"[^\w.+-]+", "-", name).strip(".-") or "unnamed" for name in (model, concept, setting)),
-    )
+def safe_name(name: str) -> str:
+    """Fit to be a folder's."""
+    return re.sub(r"[^\w.+-]+", "-", name).strip(".-") or "unnamed"
 
 
-@dataclass(frozen=True)
-class RunFolder:
-    """`run.json` holds a section of settings for each stage. A stage's results count only under those settings."""
+class Memory:
+    """A run with no folder. Its record has a section of settings for each result, which counts only under those."""
 
-    path: Path
-    replacing: str | None = None  # a section whose stored settings give way
+    path: Any = None
 
-    def check(self, section: str, settings: Mapping[str, Any]) -> None:
-        """Refuse a folder that holds something else. Settings that are not known yet may be left out."""
-        stored = {} if section == self.replacing else self.record().get(section, {})
-        given = json.loads(json.dumps(settings))
-        differences = [
+    def __init__(self) -> None:
+        self.store: Store = {}
+        self._record: dict[str, Any] = {}
+        self._results: dict[str, Any] = {}
+
+    def __str__(self) -> str:
+        return "This run"
+
+    def record(self) -> dict[str, Any]:
+        return dict(self._record)
+
+    def differences(self, section: str, settings: Mapping[str, Any]) -> list[str]:
+        """Settings that only one side has do not differ."""
+        stored = self.record().get(section, {})
+        return [
             f"{name} is {_short(stored[name])} there and {_short(value)} here{_GLOSSES.get(name, '')}"
-            for name, value in given.items()
+            for name, value in json.loads(json.dumps(settings)).items()
             if name in stored and stored[name] != value
         ]
-        if differences:
-            other = ", or --replace its table and keep its finished units" * (section in ("mine", "iti"))
-            raise StorageError(f"{self.path} holds another run: {'; '.join(differences)}. Choose another --out{other}.")
 
-    def claim(self, section: str, settings: Mapping[str, Any]) -> None:
-        """Check the settings, and record them before any result that depends on them."""
-        self.check(section, settings)
-        self._write(section, settings, merge=section != self.replacing)
+    def check(self, section: str, settings: Mapping[str, Any], way_out: str = "") -> None:
+        if differences := self.differences(section, settings):
+            raise StorageError(f"{self} holds another run: {'; '.join(differences)}. Choose another --out{way_out}.")
 
-    def extend(self, section: str, name: str, items: Iterable[str]) -> list[str]:
-        """Add to a list in the record, and return all of it."""
-        whole = list(dict.fromkeys([*self.record().get(section, {}).get(name, ()), *items]))
-        self._write(section, {name: whole})
-        return whole
+    def write_sections(self, sections: Mapping[str, Mapping[str, Any] | None]) -> None:
+        """Each takes the place of the stored one, and None removes it."""
+        record = {"versions": library_versions(), **self.record(), "format": storage.FORMAT_VERSION, **sections}
+        self._write_record(json.loads(json.dumps({name: part for name, part in record.items() if part is not None})))
 
-    def _write(self, section: str, settings: Mapping[str, Any], merge: bool = True) -> None:
-        record = self.record() or {"format": storage.FORMAT_VERSION, "versions": library_versions()}
-        record[section] = {**(record.get(section, {}) if merge else {}), **settings}
-        storage.write_atomically(self.path / RECORD, json.dumps(record, indent=2).encode() + b"\n")
+    def log(self, name: str, *items: str) -> None:
+        """Add to a list in the section that says how to repeat the run."""
+        section = self.record().get("repeat", {})
+        self.write_sections({"repeat": section | {name: list(dict.fromkeys([*section.get(name, ()), *items]))}})
+
+    def locked(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def load(self, kind: type[R]) -> R | None:
+        return self._results.get(kind.name)
+
+    def save(self, result: Result) -> list[Path]:
+        self._results[result.name] = result
+        return []
+
+    def remove(self, result: Result) -> None:
+        del self._results[result.name]
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        self._record = record
+
+
+class RunFolder(Memory):
+    """The same on disk, with the record in `run.json`."""
+
+    def __init__(self, path: storage.PathLike) -> None:
+        self.path: Path = Path(path).expanduser().absolute()
+        self.store = FolderStore(self.path / "units", self._begin_record)
+
+    def __str__(self) -> str:
+        return storage.shown(self.path)
 
     def record(self) -> dict[str, Any]:
         file = self.path / RECORD
         with storage.reading(file):
             if self.path.exists() and not self.path.is_dir():
-                raise StorageError(f"{self.path} is a file, and --out must be a folder.")
+                raise StorageError(f"{self} is a file, and --out must be a folder.")
             if not file.exists():
                 if other := next((item.name for item in self.path.glob("[!.]*")), None):
                     raise StorageError(
-                        f"{self.path} holds files that are not from a run, such as {other}. Choose another --out."
+                        f"{self} holds files that are not from a run, such as {other}. Choose another --out."
                     )
                 return {}
             record = json.loads(file.read_bytes())
             storage.check_version(file, record["format"])
+        if "diff model" in record:  # format 1
+            record.setdefault("model", record.pop("diff model"))
         return record
 
     @contextmanager
@@ -92,9 +123,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
         except filelock.Timeout:
-            raise StorageError(f"Another process is writing to {self.path}. Wait, or choose another --out.") from None
+            raise StorageError(f"Another process is writing to {self}. Wait, or choose another --out.") from None
         except OSError as error:
-            raise StorageError(f"Cannot write to {self.path}: {error.strerror}.") from error
+            raise StorageError(f"Cannot write to {self}: {error.strerror}.") from error
         try:
             with lock:
                 for pattern in ("", "*/"):  # left by a process that was killed; deeper folders are other runs'
@@ -102,17 +133,69 @@ class RunFolder:
                         draft.unlink()
                 yield
         finally:
-            if new and not (self.path / RECORD).exists():
-                (self.path / _LOCK).unlink(missing_ok=True)
+            if new and {item.name for item in self.path.iterdir()} <= {_LOCK, RECORD}:
+                for name in (_LOCK, RECORD):
+                    (self.path / name).unlink(missing_ok=True)
                 for folder in new:
                     if not any(folder.iterdir()):
                         folder.rmdir()
+
+    def load(self, kind: type[R]) -> R | None:
+        file = self._file(kind.name)
+        try:
+            return kind.load(file) if file.exists() else None
+        except StorageError as error:
+            raise StorageError(
+                f"{error} Move it away, and its command makes it again from the finished units."
+            ) from error
+
+    def save(self, result: Result) -> list[Path]:
+        """Only a bundle that the earlier result wrote is replaced or removed, and removed only once all is saved."""
+        earlier = self.load(type(result))
+        stale = {
+            self._file(f"bundles/{name}"): bundle
+            for name, bundle in (earlier.bundle_files() if earlier else {}).items()
+        }
+        stale = {file: bundle for file, bundle in stale.items() if _holds(file, bundle)}
+        bundles = []
+        for name, bundle in result.bundle_files().items():
+            files = (self._file(f"bundles/{name}" + f"-{n}" * (n > 1)) for n in count(1))
+            file = next(file for file in files if file in stale or not file.exists() or _holds(file, bundle))
+            if file.stem != name:
+                warnings.warn(
+                    f"bundles/{name} is a file of yours, and is kept. The new one is {file.stem}.", stacklevel=2
+                )
+            bundles.append(bundle.save(file))
+        stored = result.save(self._file(result.name))
+        tables = [self.write_table(f"{name}.csv", frame) for name, frame in result.csv_files().items()]
+        for file in stale.keys() - bundles:
+            file.unlink()
+        return [*bundles, *(tables or [stored])]
+
+    def remove(self, result: Result) -> None:
+        self._file(result.name).unlink(missing_ok=True)
 
     def write_table(self, name: str, frame: pd.DataFrame) -> Path:
         texts = {column: frame[column].map(_inert) for column in frame.select_dtypes(exclude=["number", "bool"])}
         table = frame.assign(**texts).rename(columns=_inert).to_csv(index=False)
         storage.write_atomically(self.path / name, table.encode())
         return self.path / name
+
+    def _begin_record(self) -> None:
+        if not (self.path / RECORD).exists():
+            self.write_sections({})
+
+    def _file(self, name: str) -> Path:
+        return self.path / f"{name}{storage.SUFFIX}"
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        storage.write_atomically(self.path / RECORD, json.dumps(record, indent=2).encode() + b"\n")
+
+
+def _holds(file: Path, bundle: Bundle) -> bool:
+    with suppress(IsvLensError):
+        return digest(Bundle.load(file).to_stored()) == digest(Bundle.from_stored(*bundle.to_stored()).to_stored())
+    return False
 
 
 def _inert(cell: Any) -> Any:

@@ -3,22 +3,21 @@
 import io
 import itertools
 import math
-import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
 from isv_lens.core.errors import InputError, IsvLensError, MismatchError, ModelError, first_line
+from isv_lens.core.provenance import ModelInfo
 from isv_lens.models.adapter import Model, ModelAdapter
-from isv_lens.models.loading import Origin, load_model, origin_of, set_origin
+from isv_lens.models.loading import Origin, load_model, origin_of
 from isv_lens.run.cluster import Cluster, connect
 
 # Calls are retried without limit, since a lost node refuses many before Ray knows that it is gone.
@@ -32,34 +31,29 @@ class _Recipe:
     """How a worker loads the driver's model."""
 
     origin: Origin
-    source: str
-    adapter: str | None
-    dtype: str
-    fingerprint: str
+    info: ModelInfo
     device: str
-    threads: int
 
     def load(self) -> Model:
-        torch.set_num_threads(self.threads)
-        options: dict[str, Any] = {"revision": self.origin.revision, "quantize": self.origin.quantize}
-        model = load_model(self.source, device=self.device, dtype=self.dtype, adapter=self.adapter, **options)
-        set_origin(model, self.origin)
-        if ModelAdapter(model).info.fingerprint != self.fingerprint:
+        options: dict[str, Any] = {name: getattr(self.origin, name) for name in ("revision", "adapter", "quantize")}
+        model = load_model(self.origin.name, device=self.device, dtype=self.info.dtype, **options)
+        if differences := self.info.differences(ModelAdapter(model).info):
             raise MismatchError(
-                f"A worker loaded {self.source}, but its weights or chat template are not this model's."
+                f"A worker loaded {self.origin.name}, which differs from this model in {differences[0]}."
             )
         return model
 
 
 class _Worker:
-    def __init__(self, recipe: _Recipe) -> None:
+    def __init__(self, recipe: _Recipe | None, threads: int) -> None:
+        torch.set_num_threads(threads)
         self._recipe = recipe
         self._contexts: dict[int, Any] = {}
 
     @cached_property
     def _model(self) -> Model:
         """Not in `__init__`, where Ray would wrap a clear error in a traceback."""
-        return self._recipe.load()
+        return self._recipe and self._recipe.load()
 
     def ready(self) -> bool:
         return self._model is not None
@@ -79,19 +73,20 @@ class _Worker:
 class RayWorkers:
     """Only units, their results and what they share cross the network. Weights never do."""
 
-    def __init__(self, cluster: Cluster, model: Model) -> None:
+    def __init__(self, cluster: Cluster, model: Model | None) -> None:
+        """Without a model, they serve work that loads its own."""
         self._cluster, self._ray, self._model = cluster, cluster.ray, model
-        origin, info = origin_of(model), ModelAdapter.of(model).info
-        if origin.name is None:
+        lm = None if model is None else ModelAdapter.of(model)
+        if lm and origin_of(model).name is None:
             raise InputError("Workers load the model for themselves, so it must come from load_model with a name.")
-        source, adapter = (name and _anywhere(name) for name in (origin.name, origin.adapter))
+        recipe = lm and _Recipe(origin_of(model), lm.info, cluster.device)
+        self._key: str | None = lm.cache_key if lm else None
         threads = max(1, math.floor(cluster.share("CPU")))
-        recipe = _Recipe(origin, str(source), adapter, info.dtype, info.fingerprint, cluster.device, threads)
         resources = (
             {"num_cpus": 0, "num_gpus": cluster.share("GPU")} if cluster.on_gpu else {"num_cpus": cluster.share("CPU")}
         )
         kind = self._ray.remote(max_restarts=_RESTARTS, max_task_retries=-1, **resources)(_Worker)
-        self._actors = [kind.remote(recipe) for _ in range(cluster.n_workers)]
+        self._actors = [kind.remote(recipe, threads) for _ in range(cluster.n_workers)]
         self._sent: WeakKeyDictionary[Any, tuple[int, Any]] = WeakKeyDictionary()
         self._names = itertools.count()
 
@@ -144,7 +139,15 @@ class RayWorkers:
         def blank(_: Any, item: Any) -> str | None:
             if isinstance(item, ModelAdapter) and item.model is not self._model:
                 raise MismatchError("These workers hold another model. Start them with the one that is passed here.")
-            return "model" if item is self._model else "lm" if isinstance(item, ModelAdapter) else None
+            if isinstance(item, ModelAdapter) and item.cache_key != self._key:
+                raise MismatchError("The model has been edited or hooked since these workers loaded their copies.")
+            return (
+                "model"
+                if item is not None and item is self._model
+                else "lm"
+                if isinstance(item, ModelAdapter)
+                else None
+            )
 
         file = io.BytesIO()
         type("Pickler", (self._ray.cloudpickle.CloudPickler,), {"persistent_id": blank})(file).dump(context)
@@ -177,15 +180,10 @@ def ray_workers(model: Model, n: int | None = None, address: str | None = None) 
 
 
 @contextmanager
-def started(cluster: Cluster, model: Model) -> Iterator[RayWorkers]:
+def started(cluster: Cluster, model: Model | None) -> Iterator[RayWorkers]:
     workers = RayWorkers(cluster, model)
     try:
         workers.wait()
         yield workers
     finally:
         workers.close()
-
-
-def _anywhere(name: str) -> str:
-    """A worker has a working directory of its own."""
-    return os.fspath(Path(name).resolve()) if Path(name).is_dir() else name

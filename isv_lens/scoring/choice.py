@@ -25,7 +25,7 @@ class Choice:
         return {"name": "choice"}
 
     def prepare(self, task: Task) -> Measure:
-        if task.vectors.provenance.setting != "choice":
+        if task.setting != "choice":
             raise InputError('The choice scorer needs vectors from the choice setting: fit_vectors(..., "choice").')
         shown = examples(task.rows, "choice")  # for each row, the concept's letter and then the other
         texts = [task.chat.encode(example.prompt, example.answer) for example in shown]

@@ -34,7 +34,13 @@ class FunctionScorer:
 
     def prepare(self, task: Task) -> Measure:
         def outcome(steering: Steering) -> Outcome:
-            parts = [Steer(task.vectors.provenance, task.vectors.shape, None, tuple(steering))] if steering else []
+            assert task.provenance or not steering
+            kinds = dict.fromkeys(item.site.kind for item in steering)
+            parts = [
+                Steer(task.provenance, task.lm.grid(kind), None, tuple(i for i in steering if i.site.kind == kind))
+                for kind in kinds
+                if task.provenance
+            ]
             found = self.function(task.lm.model, task.rows, Bundle(parts))
             if not isinstance(found, Outcome):
                 found = Outcome(np.array(found.tolist() if hasattr(found, "tolist") else found, dtype=np.float64))

@@ -11,6 +11,7 @@ from scipy.special import expit
 from isv_lens.core.errors import DataError
 from isv_lens.core.interventions import Steering
 from isv_lens.data import Row, Setting, examples
+from isv_lens.data.rows import last_text
 from isv_lens.models.chat import Text
 from isv_lens.scoring.protocol import Measure, Outcome, Task
 
@@ -19,8 +20,9 @@ MAX_LOSS_RISE = 0.5
 
 
 def require_pairs(rows: Sequence[Row], who: str) -> None:
-    if not all(row.positive and row.negative for row in rows):
-        raise DataError(f"{who} needs a positive and a negative answer to every question.")
+    if lacking := next((row for row in rows if not (row.positive and row.negative)), None):
+        question = last_text(lacking.prompt)[:60]
+        raise DataError(f"{who} needs a positive and a negative answer to every question, and {question!r} lacks one.")
 
 
 def margin_terms(

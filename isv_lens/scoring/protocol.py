@@ -8,9 +8,9 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Bool, Float
 
-from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.interventions import Steering
-from isv_lens.data import Prompt, Row
+from isv_lens.core.provenance import Provenance
+from isv_lens.data import Prompt, Row, Setting
 from isv_lens.engine import BatchRunner, Request, Sampling, decode
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Chat, Text
@@ -23,14 +23,18 @@ class Task:
     """A model, and the rows on which it is to be scored."""
 
     lm: ModelAdapter
-    vectors: Vectors
     rows: tuple[Row, ...]
+    provenance: Provenance | None = None  # of what is steered along, which says how its prompts were written
     batch_tokens: int | None = None
     single_heads: bool = False  # a sweep over single heads, too long to check each point on generated text
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.lm, self.vectors.provenance.template_args)
+        return Chat(self.lm, self.provenance.template_args if self.provenance else None)
+
+    @property
+    def setting(self) -> Setting:
+        return self.provenance.setting if self.provenance else "open-ended"
 
     def runner(self, texts: Sequence[Text], gradients: bool = False) -> BatchRunner:
         return BatchRunner(self.lm, texts, self.batch_tokens, gradients=gradients)
@@ -63,13 +67,9 @@ class Outcome:
         """The values, with degraded answers scored `worst` (Sec. 5), so that nonsense never helps."""
         return self.values if self.flagged is None else np.where(self.flagged, worst, self.values)
 
-    def to_json(self) -> dict[str, Any]:
-        values = [None if np.isnan(value) else value for value in self.values.tolist()]
-        flagged = None if self.flagged is None else self.flagged.tolist()
-        return {"values": values, "degraded": bool(self.degraded), "flagged": flagged, "details": self.details}
-
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Outcome":
+        """As the cache gives it back."""
         flagged = None if record["flagged"] is None else np.array(record["flagged"], dtype=bool)
         return cls(np.array(record["values"], dtype=np.float64), record["degraded"], flagged, record["details"])
 

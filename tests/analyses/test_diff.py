@@ -2,6 +2,7 @@ import shutil
 import tempfile
 import weakref
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -116,7 +117,7 @@ def test_a_head_whose_output_is_negated_has_flipped(flip, known):
 def test_a_flip_needs_two_sure_signs_and_a_head_that_detects_the_concept():
     def heads(mu, **columns):
         frame = pd.DataFrame({"layer": 0, "head": range(3), **columns})
-        return Heads(SimpleNamespace(mu=torch.tensor([mu])), (), frame)
+        return Heads(torch.tensor([mu]), (), frame)
 
     first = heads([[1.0, 0.0]] * 3, auc=0.9, spoof=-1.0, verdict="inverted")
     verdicts = ["regular", "uncertain", "regular"]
@@ -156,9 +157,9 @@ def test_the_result_is_saved_shown_and_drawn(flip, tmp_path):
 def test_one_model_is_in_memory_at_a_time_and_no_file_is_left(case, monkeypatch, tmp_path):
     load, weights = candidate.load_planned, []
 
-    def watched(plan):
+    def watched(*arguments):
         assert not any(weight() is not None for weight in weights)
-        model = load(plan)
+        model = load(*arguments)
         weights.extend(weakref.ref(weight.untyped_storage()) for weight in model.parameters())
         return model
 
@@ -167,11 +168,11 @@ def test_one_model_is_in_memory_at_a_time_and_no_file_is_left(case, monkeypatch,
     isv.diff(case.folder, case.folder, case.concept, max_samples=70, min_auc=0.4)
     assert weights
     assert not any(weight() is not None for weight in weights)
-    assert not list(tmp_path.glob("isv-lens-diff-*"))
+    assert not list(filter(Path.is_file, tmp_path.rglob("*")))
 
 
 def test_bad_input_is_refused_before_any_weights_are_loaded(case, stranger, monkeypatch):
-    monkeypatch.setattr(candidate, "load_planned", lambda plan: pytest.fail("loaded"))
+    monkeypatch.setattr(candidate, "load_planned", lambda *_: pytest.fail("loaded"))
     for other, options, error, message in (
         (stranger, {"texts": TEXTS[:1] * 50}, DataError, "Widths of 32 and 24 need at least 60 samples"),
         (stranger, {"max_samples": 59}, InputError, "at least 60 samples"),

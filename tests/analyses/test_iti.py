@@ -56,11 +56,8 @@ def test_the_table_equals_plain_hugging_face_with_the_saved_bundles(case, tmp_pa
     values = {method: plain(method, case.concept.test) for method in ("iti", "iti-rrf")}
     row = found.table.set_index("method").loc["iti-rrf"]
     assert (row.score, row["std"]) == pytest.approx((values["iti-rrf"].mean(), values["iti-rrf"].std(ddof=1)), rel=1e-4)
-    counts = stats.resample_counts([r.stem for r in case.concept.test], 1000, 0)
     gains = values["iti"] - values["iti-rrf"]
-    assert (row.gain, row.gain_low, row.gain_high) == pytest.approx(
-        (gains.mean(), *np.percentile(counts @ gains / 8, [2.5, 97.5])), abs=1e-5
-    )
+    assert (row.gain, row.gain_low, row.gain_high) == pytest.approx(stats.mean_interval(gains, range(8)), abs=1e-5)
     assert found.grid.query("method == 'iti'").score.min() == pytest.approx(
         plain("iti", case.concept.validation).mean(), rel=1e-4
     )

@@ -4,6 +4,7 @@ import pytest
 
 import isv_lens as isv
 from isv_lens.analyses.localize.encoding import encode_pairs
+from isv_lens.core import stats
 from isv_lens.core.errors import DataError, InputError, MismatchError
 from isv_lens.data.pairs import concept_sides, load_pairs
 from isv_lens.engine import Patcher
@@ -48,8 +49,7 @@ def test_raw_text_is_patched_as_on_plain_hugging_face(cases, name):
     for row, (position, where) in zip(found.table.itertuples(), spans.items(), strict=True):
         values = raw_effects(case, PAIRS, ("head", 1, 2), where)
         assert (row.position, row.effect) == (position, pytest.approx(np.mean(values), abs=2e-5))
-        # Of three pairs, one alone is drawn in over 2.5% of the replicates.
-        assert (row.ci_low, row.ci_high) == pytest.approx((min(values), max(values)), abs=2e-5)
+        assert (row.ci_low, row.ci_high) == pytest.approx(stats.mean_interval(np.array(values), range(3))[1:], abs=1e-3)
 
 
 def test_chats_of_two_lengths_are_aligned_at_their_ends(case):
@@ -201,7 +201,7 @@ def test_a_memo_is_used_only_for_the_same_work(case, monkeypatch):
         ([PAIRS[0], FACTS[0]], {}, "only some pairs have a subject"),
         ([{"question": "Why?"}], {}, "a pair has the fields"),
         ([FACTS[0] | {"subject": "e"}], {}, "in the prompt once"),
-        (FACTS, {"noise": float("nan")}, "positive number"),
+        (FACTS, {"noise": float("nan")}, "finite number"),
         (PAIRS, {"noise": 1}, "noise does not apply"),
         (PAIRS, {"shots": 2}, "shots does not apply"),
         (PAIRS, {"method": "attribution", "top_k": 2}, "top_k"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import isv_lens as isv
-from isv_lens.analyses.mining.compute import JUDGE_ALPHAS, PAPER_ALPHAS
+from isv_lens.analyses.mining.config import JUDGE_ALPHAS, PAPER_ALPHAS
 from isv_lens.analyses.mining.curve import Curve
 from isv_lens.core.errors import DataError, InputError
 from tests.support import constructed, tiny

@@ -18,13 +18,13 @@ def task(case, monkeypatch):
     monkeypatch.setattr(optimise, "N_STEPS", 8)
     monkeypatch.setattr(optimise, "ANCHORS", optimise.ANCHORS[:3])
     monkeypatch.setattr("isv_lens.scoring.drift._N_TOKENS", 4)
-    return Task(ModelAdapter(case.model), case.vectors, case.concept.train)
+    return Task(ModelAdapter(case.model), case.concept.train, case.vectors.provenance)
 
 
 @pytest.mark.parametrize("of", ["log_prob", "divergence"])
-def test_the_engines_gradient_is_the_finite_difference(task, of):
+def test_the_engines_gradient_is_the_finite_difference(case, task, of):
     texts, _, signs = margin_terms(task, task.rows, "open-ended")
-    runner, steering = task.runner(texts), isv.steer(task.vectors, [(1, 0), (2, 3)], 2).interventions
+    runner, steering = task.runner(texts), isv.steer(case.vectors, [(1, 0), (2, 3)], 2).interventions
     value, gradient = optimise.weighted_gradient(runner, steering, torch.from_numpy(signs), of)
     step = gradient / gradient.norm() + 0.1 * torch.randn(2, 16, generator=torch.Generator().manual_seed(0))
 
@@ -40,7 +40,7 @@ def test_the_engines_gradient_is_the_finite_difference(task, of):
 
 @pytest.mark.parametrize(("learned", "sign"), [("coefficients", 1), ("vectors", -1)])
 def test_it_gains_on_train_within_the_bound_and_leaves_the_weights_alone(case, task, learned, sign):
-    start = isv.steer(task.vectors, task.vectors.shape.all_heads()[4:], 0.5).interventions
+    start = isv.steer(case.vectors, case.vectors.shape.all_heads()[4:], 0.5).interventions
     state = ModelAdapter(case.model).state
     found = optimise._steering(start, optimise.learn(task, start, sign, learned, 0), learned)
     texts, _, signs = margin_terms(task, task.rows, "open-ended")

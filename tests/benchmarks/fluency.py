@@ -25,7 +25,7 @@ MODELS = ("smollm2-135m", "smollm2-360m")
 def generate(name, n=120):
     model, rng = isv.load_model(name), np.random.default_rng(0)
     fits = [isv.fit_vectors(model, concept(c, 24, 24)) for c in ("optimism", "myopia", "refusal")]
-    task, rows = Task(ModelAdapter(model), fits[0], ()), concept("optimism").test
+    task, rows = Task(ModelAdapter(model), ()), concept("optimism").test
     requests = []
     for i in range(n):
         vectors, sign = fits[i % 3], rng.choice([-1, 1])
@@ -46,7 +46,7 @@ def measured():
     frames = []
     for name, rows in pd.read_json(FILE, lines=True).groupby("model"):
         model = isv.load_model(name)
-        task = Task(ModelAdapter(model), isv.fit_vectors(model, concept("optimism", 4, 4)), ())
+        task = Task(ModelAdapter(model), ())
         texts = [Text(task.chat.encode(row.question).prompt, tuple(row.tokens)) for row in rows.itertuples()]
         (free,) = task.answers(rows.question[:24].tolist(), [()], fluency.N_TOKENS)
         usual = np.median(fluency.losses(task, free))

@@ -21,7 +21,7 @@ from tests.benchmarks.steering import scoring
 def fitting(model, data, options):
     plain, chat = (
         baselines.hugging_face(ModelAdapter(model).info.name, options),
-        Task(ModelAdapter(model), VECTORS, ()).chat,
+        Task(ModelAdapter(model), (), VECTORS.provenance).chat,
     )
     tokenizer = ModelAdapter(model).tokenizer
 
@@ -46,7 +46,7 @@ if __name__ == "__main__":
     show_machine(options)
     model, data = isv.load_model("smollm2-135m", device=options.device, dtype=options.dtype), concept("myopia", 32, 32)
     VECTORS = isv.fit_vectors(model, data, site="resid")
-    task = Task(ModelAdapter(model), VECTORS, data.validation)
+    task = Task(ModelAdapter(model), data.validation, VECTORS.provenance)
     rows = [fitting(model, data, options)]
     sweep = [[isv.steer(VECTORS, layer, alpha) for alpha in (-1, -0.5, 0.5, 1)] for layer in (4, 14, 24)]
     rows.append(scoring("residual sweep of 3 layers x 4 alphas", task, sweep))

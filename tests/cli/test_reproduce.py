@@ -11,16 +11,15 @@ from sklearn.metrics import roc_auc_score
 
 import isv_lens as isv
 from isv_lens.analyses.spoof.score import Sample
-from isv_lens.cli import iti, loader
-from isv_lens.cli.judge_options import JudgeOptions
-from isv_lens.cli.options import ModelOptions, RunOptions
-from isv_lens.cli.reproduce.departures import with_departures
-from isv_lens.cli.reproduce.presets import Design
-from isv_lens.cli.reproduce.protocol import Protocol
+from isv_lens.analyses.steering.config import Iti
 from isv_lens.core.sites import Shape
 from isv_lens.data.catalog import CATALOG, FOLDER_VARIABLE
 from isv_lens.engine import BatchRunner
 from isv_lens.models import planning
+from isv_lens.paper.config import ReproduceOptions
+from isv_lens.paper.departures import with_departures
+from isv_lens.paper.protocol import Protocol
+from isv_lens.run import loader
 from isv_lens.scoring import choice
 from tests.plots.browser import needs_chromium, opened
 from tests.support import constructed
@@ -37,7 +36,7 @@ def server(monkeypatch):
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
     monkeypatch.setattr("isv_lens.scoring.drift._N_TOKENS", 2)
     # Each run's own report is tested elsewhere, and would take most of the time here.
-    monkeypatch.setattr("isv_lens.report.page.write_report", lambda folder: Path(folder, "report.html").touch())
+    monkeypatch.setattr("isv_lens.report.write_page", lambda folder, *_: Path(folder, "report.html").touch())
     with JudgeServer(lambda record: (4 if "+" in record["answer"] else 1, False)) as found:
         monkeypatch.setenv("OPENAI_BASE_URL", found.url)
         yield found
@@ -58,7 +57,7 @@ def judged(server):
 
 
 def protocol(**design):
-    return Protocol(Design(**design), ModelOptions(), RunOptions(), JudgeOptions())
+    return Protocol(ReproduceOptions(**design))
 
 
 def test_a_pair_gives_what_mine_and_iti_give_and_resumes_with_no_work(reproduce, run, monkeypatch):
@@ -86,7 +85,7 @@ def test_a_pair_gives_what_mine_and_iti_give_and_resumes_with_no_work(reproduce,
     )
     monkeypatch.setattr(Sample, "score", None)
     assert reproduce(*SMALL).out == done.out
-    monkeypatch.setattr("isv_lens.cli.loader.load_planned", None)
+    monkeypatch.setattr("isv_lens.run.loader.load_planned", None)
     assert "ks is [4] there and [2] here" in reproduce(*SMALL, "--ks", 2, "--models", "other").err
     assert reproduce(*SMALL).code == 1  # and this failure takes nothing away
     assert {file: file.read_text() for file in before} == before
@@ -95,7 +94,7 @@ def test_a_pair_gives_what_mine_and_iti_give_and_resumes_with_no_work(reproduce,
 
 def test_failures_stop_no_other_pair_and_one_model_is_loaded_at_a_time(reproduce, monkeypatch):
     shutil.copytree("first", "second")
-    load, search, loaded = loader.load_planned, iti.run, []
+    load, search, loaded = loader.load_planned, Iti.compute, []
 
     def load_alone(plan, adapter):
         assert not any(weight() is not None for weight in loaded)
@@ -103,14 +102,14 @@ def test_failures_stop_no_other_pair_and_one_model_is_loaded_at_a_time(reproduce
         loaded.append(weakref.ref(next(model.blocks[0].parameters())))
         return model
 
-    def fail_on_first(job, *arguments, **options):
-        if job.plan.source == "first":
-            _ = job.vectors
+    def fail_on_first(config, job):
+        if job.loader.name == "first":
+            config.fit(job)
             raise MemoryError("no <img src=x onerror='window.ran=1'> room")
-        return search(job, *arguments, **options)
+        return search(config, job)
 
-    monkeypatch.setattr("isv_lens.cli.loader.load_planned", load_alone)
-    monkeypatch.setattr(iti, "run", fail_on_first)
+    monkeypatch.setattr("isv_lens.run.loader.load_planned", load_alone)
+    monkeypatch.setattr(Iti, "compute", fail_on_first)
     done = reproduce(*SMALL, "--models", "./first,./absent,./second", "--concepts", "lost.csv,signs.jsonl")
     assert (done.code, len(loaded)) == (1, 2)
     assert done.err.index("Failed: absent: There is no model folder") < done.err.index("Experiment ")
@@ -181,22 +180,22 @@ def test_the_default_is_the_papers_protocol_on_any_device():
     paper, concept = protocol(), isv.load_concept()
     assert sum(len(paper.experiments(model)) for model in paper.models) == 45
     assert [paper.scorer(kind) for kind in paper.kinds] == ["choice", "judge", "judge"]
-    assert (len(paper.mining("mining").grid(False)), paper.mining("mining").min_effect) == (43, 0)
+    assert (len(paper.mining("mining").grids(False)["alphas"]), paper.mining("mining").min_effect) == (43, 0)
     assert [paper.n_questions("iti", name, *CATALOG[name].sizes[1:]) for name in ("wealth", "truthfulqa")] == [
         (200, 641),
         (326, 412),
     ]
     mining, search, examples = paper.experiments("olmo-3-7b")[-3:]
-    on_olmo = [replace(concept, known_as="truthfulqa"), "allenai/Olmo-3-7B-Instruct", Shape(32, 32, 128), Path()]
-    options = [paper.run_options(one, *on_olmo) for one in (mining, search, examples)]
-    assert [(one.setting, one.top_k, one.max_questions, one.downstream_auc) for one in options] == [
+    on_olmo = [replace(concept, known_as="truthfulqa"), "allenai/Olmo-3-7B-Instruct", Shape(32, 32, 128)]
+    options = [paper.analysis(one, *on_olmo) for one in (mining, search, examples)]
+    assert [(one.setting, getattr(one, "top_k", None), one.max_questions, one.downstream_auc) for one in options] == [
         ("choice", 1024, 112, None),
         ("open-ended", None, 64, 0.8),
         ("open-ended", 128, 112, 0.8),
     ]
     departures = with_departures(search, paper, (52, 326, 412)).departures
     assert [one.what for one in departures] == ["splits", "prompt", "judge", "rubrics", "decoding"]
-    changed = replace(paper, options=RunOptions(min_auc=0.7), judge=JudgeOptions(judge_model="gpt-4.1-mini"))
+    changed = protocol(min_auc=0.7, judge_model="gpt-4.1-mini")
     now = {one.what for one in with_departures(search, changed, (52, 326, 412)).departures}
     assert now ^ {one.what for one in departures} == {"judge", "--min-auc"}
 
@@ -212,7 +211,7 @@ def test_a_dry_run_needs_no_weights_key_or_data_and_goes_on_past_a_model_it_cann
 
     monkeypatch.setattr(planning, "hf_hub_download", unreachable)
     monkeypatch.setattr(planning, "free_memory", lambda device: 0)
-    monkeypatch.setattr("isv_lens.cli.loader.load_planned", None)
+    monkeypatch.setattr("isv_lens.run.loader.load_planned", None)
     monkeypatch.setattr("isv_lens.data.catalog._download", None)
     monkeypatch.setenv(FOLDER_VARIABLE, "empty")
     done = run("reproduce", "--dry-run", "--models", "gemma-3-12b,./first")
@@ -227,7 +226,7 @@ def test_a_dry_run_needs_no_weights_key_or_data_and_goes_on_past_a_model_it_cann
 
 
 def test_a_wrong_key_is_found_before_any_weights_load(reproduce, judged, server, monkeypatch):
-    monkeypatch.setattr("isv_lens.cli.loader.load_planned", None)
+    monkeypatch.setattr("isv_lens.run.loader.load_planned", None)
     server.script.append(error(401))
     done = reproduce(*judged)
     assert (done.code, Path("out").exists()) == (1, False)
@@ -248,7 +247,7 @@ def test_a_wrong_key_is_found_before_any_weights_load(reproduce, judged, server,
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(reproduce, monkeypatch, arguments, cause):
-    monkeypatch.setattr("isv_lens.cli.loader.load_planned", None)
+    monkeypatch.setattr("isv_lens.run.loader.load_planned", None)
     done = reproduce(*arguments.split())
     assert (done.code, Path("out").exists()) == (1, False)
     assert cause in done.err.splitlines()[-1]

@@ -8,7 +8,7 @@ import pytest
 
 import isv_lens as isv
 from isv_lens.analyses.spoof.score import Sample
-from isv_lens.cli import job, loader
+from isv_lens.run import loader
 from isv_lens.run.folder import RunFolder
 
 
@@ -46,7 +46,7 @@ def test_spoof_prints_a_ranked_table_and_writes_the_run(run, on_known, known):
     done = run("spoof", *on_known)
     assert done.code == 0
     assert [line.split()[0] for line in done.out.splitlines()[:3]] == ["head", "0.1", "0.0"]
-    assert "1 of 4 heads are inverted" in done.out
+    assert "1 of 4 heads is inverted" in done.out
     assert all(word in done.err for word in ("Model:", "GB", "Concept: signs", "Work:"))
 
     folder = Path("runs", known.name, "signs", "open-ended")
@@ -76,7 +76,7 @@ def test_spoof_prints_a_ranked_table_and_writes_the_run(run, on_known, known):
     assert table.spoof[0] == pytest.approx(expected.spoof)
     assert isv.iti_rrf(vectors, isv.SpoofScores.load(folder / "spoof"), 4, 1).offsets.any()
     record = json.loads((folder / "run.json").read_text())
-    assert (record["format"], record["model"]["fingerprint"]) == (1, vectors.provenance.model.fingerprint)
+    assert (record["format"], record["model"]["fingerprint"]) == (2, vectors.provenance.model.fingerprint)
     assert (record["vectors"]["data_hash"], record["spoof"]["alphas"]) == (
         concept.digest,
         list(range(-10, 11)),
@@ -120,7 +120,7 @@ def test_an_interrupted_run_carries_on_and_more_heads_lose_none(run, case, monke
 
     monkeypatch.setattr(Sample, "score", interrupted_once)
     assert run(*usual, "--heads", "0.0,1.1", "--out", "parts").code == 130
-    monkeypatch.setattr(job, "fit_vectors", None)
+    monkeypatch.setattr("isv_lens.analyses.vectors.fit.fit", None)
     assert (
         run(*usual, "--heads", "0.0,1.1", "--out", "parts").code
         == run(*usual, "--heads", "2.2", "--out", "parts").code

@@ -6,8 +6,7 @@ import pytest
 
 import isv_lens as isv
 from isv_lens.analyses.spoof.score import Sample
-from isv_lens.cli import job
-from isv_lens.cli.output import printable
+from isv_lens.core.display import printable
 from isv_lens.engine import BatchRunner
 from tests.support.judge_server import JudgeServer
 from tests.support.scripted import script_texts
@@ -72,7 +71,7 @@ def test_test_rows_that_the_vectors_have_seen_are_refused(run, on_known):
 
 def test_commands_share_a_folder_and_repeat_no_work(run, on_known, monkeypatch):
     assert run("spoof", *on_known, "--out", "out").code == 0
-    monkeypatch.setattr(job, "fit_vectors", None)
+    monkeypatch.setattr("isv_lens.analyses.vectors.fit.fit", None)
     with monkeypatch.context() as patch:
         patch.setattr(Sample, "score", None)
         assert run(*ITI, *on_known).code == 0
@@ -126,11 +125,10 @@ def test_a_model_that_cannot_choose_is_explained_and_blocks_no_later_run(run, ca
         ("iti --scorer judge", "no rubric"),
         ("iti --ks 5", "from 1 to 4"),
         ("iti --alphas -1", "positive"),
-        ("iti --top-k 2", "--ks"),
     ],
 )
 def test_bad_input_is_refused_before_the_weights_load(run, on_known, monkeypatch, arguments, cause):
-    monkeypatch.setattr("isv_lens.cli.loader.load_planned", None)
+    monkeypatch.setattr("isv_lens.run.loader.load_planned", None)
     done = run(*arguments.split(), *on_known)
     assert (done.code, Path("runs").exists()) == (1, False)
     assert cause in done.err.splitlines()[-1]

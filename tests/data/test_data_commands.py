@@ -3,9 +3,9 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from isv_lens.cli.concept_options import concept_from_options, parse_columns
 from isv_lens.cli.data import app
-from isv_lens.core.errors import DataError
+from isv_lens.core.errors import InputError
+from isv_lens.run.options import ConceptOptions
 
 
 def run(*arguments):
@@ -32,7 +32,7 @@ def test_show_reports_counts_letters_confounds_and_rows_left_out(file):
     result = run("show", file, "--columns", "question=ask")
     assert "24 rows, 24 distinct questions, 1 left out" in result.stdout
     assert result.stdout.count("4 A, 4 B") == 3
-    assert result.stdout.count("1.00  Warning") == 2
+    assert result.stdout.count("alone: 1.00") == result.stdout.count("Warning") == 2
     assert "line 26: the negative answer is empty" in result.stderr
     assert r"Q0 [bold]\x1b[2J?" in result.stdout
 
@@ -53,8 +53,8 @@ def test_show_takes_bare_questions(tmp_path):
 
 
 def test_options_default_to_the_built_in_concept_and_report_on_stderr(file, capsys):
-    assert concept_from_options(None, None, None, None, None, 0).name == "optimism"
-    assert concept_from_options(str(file), None, None, None, "question=ask", 0).name == "mine"
+    assert ConceptOptions().load_concept().name == "optimism"
+    assert ConceptOptions(concept=file, columns="question=ask").load_concept().name == "mine"
     out, err = capsys.readouterr()
     assert out == ""
     assert "model-written" in err
@@ -62,6 +62,17 @@ def test_options_default_to_the_built_in_concept_and_report_on_stderr(file, caps
 
 
 @pytest.mark.parametrize("text", ["question", "question=", "question=a,question=b"])
-def test_malformed_columns_are_refused(text):
-    with pytest.raises(DataError, match="FIELD=NAME"):
-        parse_columns(text)
+def test_malformed_columns_are_refused(text, file):
+    with pytest.raises(InputError, match="column"):
+        ConceptOptions(concept=file, columns=text).load_concept()
+
+
+def test_show_takes_a_label_or_a_file_for_each_side(tmp_path):
+    for side in ("good", "bad"):
+        (tmp_path / f"{side}.txt").write_text("\n".join(f"A {side} text, number {i}" for i in range(20)))
+    (tmp_path / "both.csv").write_text("prompt,label\n" + "\n".join(f"Text {i},{'ab'[i % 2]}" for i in range(40)))
+    sides = ["--positives", tmp_path / "good.txt", "--negatives", tmp_path / "bad.txt"]
+    for arguments in (sides, [tmp_path / "both.csv", "--positive-label", "a"]):
+        shown = run("show", *arguments).stdout
+        assert "40 rows" in shown
+        assert "validation" in shown

@@ -16,8 +16,9 @@ import pytest
 
 import isv_lens as isv
 from isv_lens import cli
-from isv_lens.cli import concept_options, job, loader
 from isv_lens.data.catalog import CATALOG
+from isv_lens.run import loader
+from isv_lens.run import options as run_options
 from isv_lens.scoring import Task
 from tests.support import tiny
 from tests.support.judge_server import JudgeServer
@@ -45,12 +46,12 @@ def small(smol, monkeypatch, tmp_path):
     monkeypatch.setattr(isv, "load_model", lambda *args, **options: smol)
     monkeypatch.setattr(loader, "plan_model", lambda *args: plan("smollm2-135m"))
     monkeypatch.setattr(loader, "load_planned", lambda *args: smol)
-    monkeypatch.setattr(job.Job, "most_heads", 2)
+    monkeypatch.setattr("isv_lens.analyses.options.HeadChoice.most_heads", lambda *_: 2)
     monkeypatch.setattr(Task, "answers", lambda self, prompts, steerings, n: answers(self, prompts, steerings, 4))
     for name, grid in (
-        ("steering.search.PAPER_KS", [4]),
-        ("steering.search.PAPER_ALPHAS", [1]),
-        ("mining.compute.PAPER_ALPHAS", [-2, -1, 1, 2]),
+        ("steering.config.PAPER_KS", [4]),
+        ("steering.config.PAPER_ALPHAS", [1]),
+        ("mining.config.PAPER_ALPHAS", [-2, -1, 1, 2]),
     ):
         monkeypatch.setattr(f"isv_lens.analyses.{name}", grid)
     monkeypatch.setattr("isv_lens.analyses.vectors.fit.N_REFITS", 1)
@@ -58,7 +59,7 @@ def small(smol, monkeypatch, tmp_path):
     monkeypatch.setattr("isv_lens.analyses.spoof.score.settled", lambda score, error, *_: True)
     monkeypatch.setattr("isv_lens.analyses.steering.optimise.N_STEPS", 1)
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
-    for owner in (isv, concept_options):
+    for owner in (isv, run_options):
         monkeypatch.setattr(owner, "load_concept", few_rows)
     with JudgeServer() as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)

@@ -147,13 +147,13 @@ def test_the_command_finds_the_bundles_model(run, llama, bundle, tmp_path):
 
 def test_the_command_refuses_before_it_loads_weights(run, cases, bundle, monkeypatch, tmp_path):
     bundle.save("mine")
-    monkeypatch.setattr("isv_lens.cli.loader.load_planned", None)
+    monkeypatch.setattr("isv_lens.run.loader.load_planned", None)
     for options, reason in [
         (["--format", "gguf"], "MLP"),
         (["--format", "weights", "--model", cases("qwen2").folder], "cannot declare"),
         (["--format", "weights", "--quantize", "8bit"], "quantised"),
         (["--out", "."], "overwrites nothing"),
-        (["--columns", "question=q"], "--concept"),
+        (["--columns", "question=q"], "your own data"),
     ]:
         failed = run("export", "--bundle", "mine", *options)
         assert (failed.code, reason in failed.err.splitlines()[-1]) == (1, True)

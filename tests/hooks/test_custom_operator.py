@@ -12,8 +12,9 @@ import torch
 
 import isv_lens as isv
 from isv_lens.core import storage
+from isv_lens.core.cache import digest
 from isv_lens.core.errors import InputError
-from isv_lens.core.interventions import Intervention, Readout, apply_edits, describe, stack_edits
+from isv_lens.core.interventions import Intervention, Readout, apply_edits, stack_edits
 from isv_lens.core.sites import Point, Shape
 from isv_lens.engine import BatchRunner, Request, Sampling, decode
 from isv_lens.models.adapter import ModelAdapter
@@ -144,7 +145,7 @@ def test_a_cache_key_follows_the_settings_the_arrays_and_the_definition(vectors,
         return Cell(gate.condition, 0.3)
 
     def key(operator):
-        return storage.checksum(*describe([isv.intervene(vectors, 1, operator).interventions]))
+        return digest(isv.intervene(vectors, 1, operator).interventions)
 
     operators = [gate, replace(gate, sharpness=2), replace(gate, condition=-gate.condition), define(), define()]
     assert len(set(map(key, operators))) == len(operators)

@@ -1,5 +1,6 @@
 """Results of any size with no model behind them."""
 
+import shlex
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -105,8 +106,10 @@ class Synthetic:
         return isv.ItiSearch(*map(pd.DataFrame, (table, grid, samples)), {}, settings, self.vectors.provenance)
 
     def save(self, folder, stages=("spoof", "mine", "iti")):
-        RunFolder(folder).claim("model", self.model.model_dump())
-        RunFolder(folder).claim("repeat", {"commands": [f"isv-lens spoof --concept {self.text}"]})
+        repeat = {"commands": [shlex.join(["isv-lens", "spoof", "--concept", self.text])]}
+        RunFolder(folder).write_sections(
+            {"model": self.model.model_dump(), "concept": {"name": self.text}, "repeat": repeat}
+        )
         self.vectors.save(folder / "vectors")
         for stage in stages:
             getattr(self, {"spoof": "scores", "mine": "mining", "iti": "search"}[stage]).save(folder / stage)

@@ -154,7 +154,7 @@ def test_notebook_reprs_show_a_table_and_keep_text_as_text():
         shown = result._repr_html_()
         assert ("<table" in shown, "&lt;img" in shown, "<img" in shown) == (True, True, False)
     assert "<td>-2.5</td>" in bundle._repr_html_()
-    assert "The first 12 of 24 rows" in own.vectors._repr_html_()
+    assert "The first 12 of 16 rows" in own.vectors._repr_html_()
     assert "your hook" in isv.Bundle([("name", print)])._repr_html_()
 
 

@@ -1,3 +1,4 @@
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -34,10 +35,10 @@ def test_every_figure_is_drawn_and_markup_shows_as_text(page):
     assert page.locator(".figure").count() == page.locator(".figure .gtitle").count() == 10
     assert page.locator("#spoof-map .gtitle").text_content() == f"Spoof scores for {MARKUP}"
     assert page.locator("#iti .ytitle").text_content() == f"Score ({MARKUP})"
-    assert page.locator("h1").text_content() == f"{MARKUP} in {MARKUP}"
+    assert page.locator("h1").text_content() == f"{MARKUP} in {made.model.name}"
     assert page.locator(".question").first.text_content() == f"Why {MARKUP}?"
-    assert page.locator(".answer").first.text_content() == f"baseline says {MARKUP}"
-    assert page.locator("pre").text_content() == f"isv-lens spoof --concept {MARKUP}"
+    assert page.locator("#about-iti .answer").first.text_content() == f"baseline says {MARKUP}"
+    assert shlex.split(page.locator("pre").text_content()) == ["isv-lens", "spoof", "--concept", MARKUP]
 
 
 def test_clicking_a_head_shows_its_own_curves(page):
@@ -52,7 +53,7 @@ def test_a_head_without_curves_says_why(page):
     click_cell(page, "spoof-map", made.scores.heads[0])
     expect(page.locator("#chosen")).to_contain_text("No later head is discriminative")
     click_cell(page, "auc-map", made.vectors.top(999)[-1])
-    expect(page.locator("#chosen")).to_contain_text("neither scored nor mined")
+    expect(page.locator("#chosen")).to_contain_text("has no more on it")
     assert page.locator("#chosen .figure").count() == 0
 
 

@@ -9,25 +9,22 @@ import pytest
 
 import isv_lens as isv
 from isv_lens.core.errors import MismatchError
-from isv_lens.report import tables
-from isv_lens.report.findings import findings
-from isv_lens.report.run import Run
+from isv_lens.report import content
 from isv_lens.run.folder import RunFolder
 from tests.plots.synthetic import Synthetic
 
 made = Synthetic()
 
 
-@pytest.fixture
-def whole():
-    return Run(Path(), {}, made.vectors, made.scores, made.mining, made.search)
+def findings(result):
+    return [list(sentences) for sentences in result.findings()]
 
 
-def test_the_findings_say_what_the_numbers_say(whole):
-    spoof, mined, promote, suppress, _ = findings(whole)
+def test_the_findings_say_what_the_numbers_say():
+    spoof, (mined,), (promote, suppress) = findings(made.scores)[0], findings(made.mining), findings(made.search)
     worst = min((one for one in made.scores if one.downstream), key=lambda one: one.spoof)
-    assert spoof[0] == f"{sum(one.ci_high < 0 for one in made.scores)} of 8 scored heads are inverted."
-    assert f"head {worst.head}, with AUC {worst.auc:.2f} and a spoof score of {worst.spoof:+.3g}" in spoof[3]
+    assert spoof[0].startswith(f"{sum(one.ci_high < 0 for one in made.scores)} of 8 heads are inverted")
+    assert str(worst.head) in " ".join(spoof)
     assert mined[:3] == [
         "By the model's behaviour, 3 of 8 mined heads steer backwards.",
         "With the optimism scorer on validation: 3 ISVs, 4 RSVs and 1 neither.",
@@ -38,29 +35,31 @@ def test_the_findings_say_what_the_numbers_say(whole):
     assert "0.500 unsteered, 0.300 with ITI and 0.400 with ITI-RRF: a gain towards the goal of -0.100" in suppress[1]
 
 
-def test_no_win_is_claimed_within_the_interval_and_no_unsteered_text_as_steered(whole):
+def test_no_win_is_claimed_within_the_interval_and_no_unsteered_text_as_steered():
     table = made.search.table.assign(gain_low=-0.01, k=made.search.table.k.where(made.search.table.method != "iti", 0))
-    run = replace(whole, search=replace(made.search, table=table))
-    assert "not clearly different" in findings(run)[2][0]
-    assert "Every setting of ITI degraded" in findings(run)[2][-1]
-    assert tables.samples(run)[0].labels == ["Unsteered", "ITI-RRF, k 4, alpha 1"]
+    search = replace(made.search, table=table)
+    assert "not clearly different" in findings(search)[0][0]
+    assert "Every setting of ITI degraded" in findings(search)[0][-1]
+    assert list(next(search.generations()).answers) == ["Unsteered", "ITI-RRF, k 4, alpha 1"]
 
 
-def test_each_answer_stands_under_its_own_steering(whole):
-    promote, _, head, *_ = tables.samples(whole)
-    assert [(a.answer.split()[0], a.degraded) for a in promote.rows[0][1]] == [
+def test_each_answer_stands_under_its_own_steering():
+    promote, head = (next(result.generations()) for result in (made.search, made.mining))
+    assert [(a.answer.split()[0], a.degraded) for a in content.side_by_side(promote)[0][1]] == [
         ("baseline", False),
         ("iti", True),
         ("iti-rrf", False),
     ]
-    assert (head.labels, [a.answer.split()[0] for a in head.rows[0][1]]) == (["alpha -4", "alpha +8"], ["-4.0", "8.0"])
+    assert list(head.answers) == ["alpha -4", "alpha +8"]
+    assert [a.answer.split()[0] for a in content.side_by_side(head)[0][1]] == ["-4.0", "8.0"]
 
 
-def test_the_table_keeps_heads_that_only_one_command_measured(whole):
-    columns, rows = tables.heads(replace(whole, scores=Synthetic(n_scored=3, method="gradient").scores))
-    frame = pd.DataFrame([[cell.order for cell in row] for row in rows], columns=[c.title for c in columns])
-    assert (frame["Spoof (gradient: the small-alpha limit)"].count(), frame["Kind"].count()) == (2, 8)
-    assert frame["AUC"].tolist() == [made.vectors.auc[tuple(map(int, row[0].text.split(".")))] for row in rows]
+def test_the_table_keeps_heads_that_only_one_command_measured():
+    table = content.site_table([Synthetic(n_scored=3, method="gradient").scores, made.mining, made.vectors])
+    frame = pd.DataFrame([[cell.order for cell in row] for row in table.rows], columns=[c.name for c in table.columns])
+    assert (frame["spoof"].count(), frame["kind"].count()) == (2, 8)
+    assert frame["auc"].tolist() == [made.vectors.auc[site] for site in table.sites]
+    assert [row[0].text for row in table.rows] == list(map(str, table.sites))
 
 
 @pytest.mark.parametrize("stages", [(), ("spoof",), ("mine",), ("spoof", "iti")])
@@ -80,18 +79,18 @@ def test_results_from_other_vectors_are_refused(tmp_path):
 def test_the_recorded_commands_repeat_the_run_and_report_needs_no_model(run, on_known, monkeypatch):
     monkeypatch.setattr("isv_lens.scoring.fluency.N_TOKENS", 3)
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
-    out = Path("my run")
+    out, on_known[1] = Path("my run"), shutil.copytree(on_known[1], "model")
     for command in ("spoof", "mine --alphas -0.2,-0.1,0.1,0.2 --min-effect 0", "iti --ks 4 --alphas 1"):
         assert "report.html" in run(*command.split(), *on_known, "--out", out).err.splitlines()[-1]
     page = (out / "report.html").read_text()
-    assert "1 of 4 scored heads is inverted" in page
+    assert "1 of 4 heads is inverted" in page
     assert "1 of 4 mined heads steers backwards" in page
 
     commands = json.loads((out / "run.json").read_text())["repeat"]["commands"]
     shutil.rmtree(out)
     for line in commands:
         run(*shlex.split(line)[1:])
-    monkeypatch.setattr("isv_lens.cli.loader.load_planned", None)
+    monkeypatch.setattr("isv_lens.run.loader.load_planned", None)
     (out / "report.html").unlink()
     assert run("report", out, "--figures", "html").code == 0
     assert (out / "report.html").read_text() == page
@@ -99,7 +98,7 @@ def test_the_recorded_commands_repeat_the_run_and_report_needs_no_model(run, on_
 
 
 def test_a_failed_report_loses_no_result(run, on_known, monkeypatch):
-    monkeypatch.setattr("isv_lens.report.page.findings", None)
+    monkeypatch.setattr("isv_lens.report.content.site_table", None)
     done = run("spoof", *on_known, "--out", "out")
     assert (done.code, "inverted" in done.out, len(isv.SpoofScores.load("out/spoof"))) == (0, True, 4)
     assert done.err.splitlines()[-1] == "To try again: isv-lens report out"

@@ -63,7 +63,7 @@ def logged(tmp_path):
 
 
 def test_each_steered_answer_of_a_model_gets_its_own_grade(make, case):
-    task = Task(ModelAdapter.of(case.model), case.vectors, case.concept.validation)
+    task = Task(ModelAdapter.of(case.model), case.concept.validation)
     steerings = [(), (Intervention(Head(1, 2), case.vectors.mu[1, 2], 30.0),)]
     judge = make(max_new_tokens=6)
     outcomes = judge.prepare(task)(steerings)

@@ -6,8 +6,8 @@ import typer
 from typer.testing import CliRunner
 
 import isv_lens as isv
-from isv_lens.cli.judge_options import JudgeOptions
-from isv_lens.cli.options import grouped
+from isv_lens.analyses.options import JudgeOptions
+from isv_lens.cli.flags import with_flags
 from isv_lens.core.errors import InputError
 from isv_lens.scoring.judge import Judge
 from tests.support.case import small_concept
@@ -25,7 +25,7 @@ def command(found):
         found.append(options)
 
     app = typer.Typer()
-    app.command()(grouped(keep))
+    app.command()(with_flags(keep, options=JudgeOptions))
     return app
 
 
@@ -39,17 +39,17 @@ def test_each_option_reaches_the_judge(url, tmp_path):
         f"--judge-model small --judge-url {url} --rubric truthfulqa --max-calls 7 --judge-concurrency 3 "
         f"--judge-cache '{tmp_path}' --judge-tokens 9"
     )
-    judge = options.build(isv.load_concept("optimism"), None)
+    judge = options.judge(isv.load_concept("optimism"), None)
     assert judge.settings == Judge("truthfulqa", model="small", base_url=url, max_new_tokens=9).settings
     assert (judge.max_calls, judge._grader.concurrency, judge._grader.cache) == (7, 3, tmp_path)
-    assert (options.given, parse("").given) == (True, False)
+    assert parse("").changed(JudgeOptions) == {}
 
 
 def test_the_rubric_is_the_named_concepts_or_must_be_given(url):
     options = JudgeOptions(judge_url=url)
-    assert options.build(isv.load_concept("optimism"), None).rubric == Judge("optimism", base_url=url).rubric
+    assert options.judge(isv.load_concept("optimism"), None).rubric == Judge("optimism", base_url=url).rubric
     with pytest.raises(InputError, match="Give --rubric"):
-        options.build(small_concept(), None)
+        options.judge(small_concept(), None)
 
 
 def test_the_help_shows_the_judges_defaults():

@@ -18,7 +18,7 @@ def test_a_real_server_grades_steered_answers_once(smol, tmp_path):
     whole = isv.load_concept("optimism")
     concept = isv.load_concept(train=whole.train[:16], validation=whole.validation[:8])
     vectors = isv.fit_vectors(smol, concept)
-    task = Task(ModelAdapter.of(smol), vectors, concept.validation[:3])
+    task = Task(ModelAdapter.of(smol), concept.validation[:3], vectors.provenance)
     steerings = [[Intervention(head, vectors.mu[head], 1.0) for head in vectors.top(16)]]
     options = {"model": "smollm2", "base_url": URL, "max_new_tokens": 32, "concurrency": 2}
     first, second = (Judge("optimism", cache=tmp_path, log=tmp_path / "log.jsonl", **options) for _ in range(2))

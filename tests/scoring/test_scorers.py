@@ -15,7 +15,7 @@ HEAD = isv.Head(1, 2)
 
 
 def task_of(case, **changes):
-    return replace(Task(ModelAdapter(case.model), case.vectors, case.concept.validation), **changes)
+    return replace(Task(ModelAdapter(case.model), case.concept.validation, case.vectors.provenance), **changes)
 
 
 def steerings(case, *alphas):
@@ -47,7 +47,9 @@ def test_the_loss_limit_prunes_only_sweeps_of_single_heads(case, monkeypatch):
 def test_choice_equals_plain_hugging_face_and_follows_the_papers_degradation_rule(case, monkeypatch):
     monkeypatch.setattr(choice, "_require_an_answer", lambda *_: None)  # random weights give no letter
     vectors = isv.fit_vectors(case.model, case.concept, "choice")
-    (outcome,) = as_scorer("choice").prepare(task_of(case, vectors=vectors))([[vectors.intervention(HEAD, 30)]])
+    (outcome,) = as_scorer("choice").prepare(task_of(case, provenance=vectors.provenance))(
+        [[vectors.intervention(HEAD, 30)]]
+    )
     scores, on_a, invalid = [], [], []
     letters = case.plain.tokenizer.convert_tokens_to_ids(["A", "B"])
     for example in examples(case.concept.validation, "choice")[::2]:
@@ -65,7 +67,9 @@ def test_choice_says_why_it_cannot_work(case):
     with pytest.raises(InputError, match="choice setting"):
         as_scorer("choice").prepare(task_of(case))
     with pytest.raises(DataError, match=r"Even unsteered.*likelihood scorer"):
-        as_scorer("choice").prepare(task_of(case, vectors=isv.fit_vectors(case.model, case.concept, "choice")))
+        as_scorer("choice").prepare(
+            task_of(case, provenance=isv.fit_vectors(case.model, case.concept, "choice").provenance)
+        )
 
 
 def test_a_function_gets_the_model_the_rows_and_a_bundle(case):
@@ -111,7 +115,7 @@ def test_garble_is_the_unsteered_models_loss_and_silence_counts(case):
 @pytest.mark.bridge
 def test_a_real_model_passes_the_text_check_unsteered_and_fails_it_oversteered(smol, case):
     vectors = isv.fit_vectors(smol, case.concept)
-    check = fluency.TextCheck(Task(ModelAdapter(smol), vectors, case.concept.validation), 4)
+    check = fluency.TextCheck(Task(ModelAdapter(smol), case.concept.validation, vectors.provenance), 4)
     free, broken = check([(), isv.iti(vectors, 64, 10).interventions])
     assert (free["excess"], broken["share"]) == (0, 1)
     assert free["share"] < 0.5

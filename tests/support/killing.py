@@ -15,7 +15,7 @@ COMMANDS = {
     "iti": ["iti", "--ks", "2,4", "--alphas", "0.1,0.2", "--max-test-questions", "8"],
 }
 _FORKS = multiprocessing.get_context("forkserver")  # imports once, which takes longer than the commands
-_FORKS.set_forkserver_preload(["isv_lens.cli.job", "isv_lens.report", "transformer_lens"])
+_FORKS.set_forkserver_preload(["isv_lens.run.run", "isv_lens.report", "transformer_lens"])
 
 
 def arguments(command, model):
@@ -47,7 +47,7 @@ def finish(line, out):
 
 def units(out):
     """Each finished unit's file, with what would change if it were written again."""
-    files = [*out.glob("vectors.safetensors"), *out.glob("spoof/[!.]*"), *out.glob("units/[!.]*")]
+    files = [*out.glob("vectors.safetensors"), *out.glob("units/[!.]*")]
     return {str(file.relative_to(out)): file.stat().st_mtime_ns for file in files}
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from isv_lens.core.sites import Shape
 from isv_lens.models.adapter import Model, ModelAdapter
-from isv_lens.models.loading import load_planned, load_tokenizer
+from isv_lens.models.loading import check_adapter, load_planned, load_tokenizer
+from isv_lens.models.locations import absolute
 from isv_lens.models.planning import Plan, plan_model
 
 _NO_LIMIT = 1 << 30
@@ -26,13 +28,15 @@ class Candidate:
     tokenizer: Any
     device: torch.device
     dtype: torch.dtype
+    plan: Plan | None  # of one that is given by name
     load: Callable[[], Model]
 
     @classmethod
-    def of(cls, model: Any, device: str | torch.device | None, dtype: str | torch.dtype | None) -> "Candidate":
+    def of(
+        cls, model: Any, device: str | torch.device | None = None, dtype: str | torch.dtype | None = None
+    ) -> "Candidate":
         if is_name(model):
-            plan = plan_model(model, device, dtype)
-            return cls.planned(plan, lambda: load_planned(plan))
+            return cls.planned(plan_model(model, device, dtype))
         lm = ModelAdapter.of(model)
         config = lm.model.cfg
         return cls(
@@ -44,11 +48,14 @@ class Candidate:
             lm.tokenizer,
             lm.device,
             lm.dtype,
+            None,
             lambda: lm.model,
         )
 
     @classmethod
-    def planned(cls, plan: Plan, load: Callable[[], Model]) -> "Candidate":
+    def planned(cls, plan: Plan, adapter: str | None = None) -> "Candidate":
+        if adapter is not None:
+            check_adapter(plan, adapter := absolute(os.fspath(adapter)))
         config = plan.config.get_text_config()
         return cls(
             plan.source,
@@ -59,7 +66,8 @@ class Candidate:
             load_tokenizer(plan.source, plan.revision),
             torch.device("cuda" if plan.device == "auto" else plan.device),
             plan.dtype,
-            load,
+            plan,
+            partial(load_planned, plan, adapter),
         )
 
     def is_built_like(self, other: "Candidate") -> bool:

@@ -1,77 +1,32 @@
 """`diff`: plan without the weights, read one model after the other, then compare."""
 
 import gc
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import pandas as pd
 import torch
 
 from isv_lens.analyses.diff import samples
 from isv_lens.analyses.diff.candidate import Candidate, is_name
+from isv_lens.analyses.diff.config import DiffOptions, HeadOptions
 from isv_lens.analyses.diff.heads import Heads, check_heads, head_changes, measure_heads
-from isv_lens.analyses.diff.residuals import Residuals, scratch_folder, stored_dtype, write_residuals
+from isv_lens.analyses.diff.residuals import Residuals, check_room, stored_dtype, write_residuals
 from isv_lens.analyses.diff.result import Diff, DiffSettings, HeadSettings
 from isv_lens.analyses.diff.similarity import similarities
-from isv_lens.analyses.spoof.head_response import Method
-from isv_lens.core.errors import DataError, InputError, MismatchError, check_option
+from isv_lens.core.cache import HERE, Cache, Store, Workers
+from isv_lens.core.config import takes
+from isv_lens.core.errors import DataError, InputError, MismatchError
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.provenance import ModelInfo
-from isv_lens.core.sites import SiteLike
-from isv_lens.data import Concept, Setting, load_concept
+from isv_lens.core.sites import Head, Site
+from isv_lens.data import Concept, as_texts, load_concept
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.models.chat import TemplateArgs, with_defaults
+from isv_lens.models.chat import with_defaults
 
 
-@dataclass(frozen=True)
-class DiffOptions:
-    """What `diff` takes as keywords.
-
-    Attributes:
-        texts: compare the layers on these, and not on the concept's.
-        max_samples: by default 8,192, or twice the sum of the two widths if that is more.
-        compare_heads: by default, if the two models have one architecture.
-        method: of the spoof scores. `"gradient"` scores every head at once, in the limit of small alpha.
-        heads: score only these.
-        top_k: score only the first model's most discriminative heads. Except with the gradient, the
-            default is 16 on a CPU and 128 on a GPU.
-        max_questions: the validation rows that are steered on; by default 64 on a CPU, and all on a GPU.
-        min_auc: of a discriminative head; by default the concept's.
-        downstream_auc: the same for downstream heads; by default `min_auc`.
-        setting: as in `fit_vectors`, like the rest.
-    """
-
-    texts: Iterable[str] | None = None
-    max_samples: int | None = None
-    compare_heads: bool | None = None
-    method: Method = "gradient"
-    heads: SiteLike | Iterable[SiteLike] | None = None
-    top_k: int | None = None
-    max_questions: int | None = None
-    min_auc: float | None = None
-    downstream_auc: float | None = None
-    setting: Setting = "open-ended"
-    read: Literal["last", "mean"] = "last"
-    template_args: TemplateArgs | None = None
-    seed: int = 0
-    batch_tokens: int | None = None
-    progress: bool = True
-
-    def __post_init__(self) -> None:
-        for name, least in (("max_samples", 1), ("top_k", 1), ("max_questions", 1), ("batch_tokens", 1), ("seed", 0)):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= least):
-                raise InputError(f"{name} must be an integer, at least {least}; got {value!r}.")
-        for name, known in (("method", Method), ("setting", Setting), ("read", Literal["last", "mean"])):
-            check_option(name, getattr(self, name), known)
-        for auc in (self.min_auc, self.downstream_auc):
-            if auc is not None and not 0 <= auc <= 1:
-                raise InputError(f"An AUC threshold must lie between 0 and 1; got {auc}.")
-        if self.heads is not None and self.top_k is not None:
-            raise InputError("Give either heads or top_k.")
-
-
+@takes(DiffOptions)
 def diff(
     model: Any,
     other: Any,
@@ -79,6 +34,8 @@ def diff(
     *,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    memo: Store | None = None,
+    workers: Workers = HERE,
     **options: Any,
 ) -> Diff:
     """Linear CKA, SVCCA and PWCCA by layer. For two checkpoints of one architecture, also each head's change.
@@ -88,7 +45,8 @@ def diff(
         other: the same. Its depth, width and tokenizer may differ.
         concept: gives the texts, and what the heads detect; by default the built-in one.
         device: for a model that is given by name, like `dtype`.
-        options: the fields of `DiffOptions`.
+        memo: keeps each model's heads and each pair of layers, so that an interrupted call carries on.
+        workers: from `ray_workers`. Each loads both models in turn, so they must be given by name.
     """
     chosen = DiffOptions(**options)
     if (device is not None or dtype is not None) and not (is_name(model) or is_name(other)):
@@ -98,7 +56,7 @@ def diff(
         raise InputError(
             f"Expected a concept, as load_concept gives; got {type(concept).__name__}. Texts go in texts=."
         )
-    return plan_diff([Candidate.of(one, device, dtype) for one in (model, other)], concept, chosen).run()
+    return plan_diff([Candidate.of(one, device, dtype) for one in (model, other)], concept, chosen).run(memo, workers)
 
 
 def matched_layers(n_layers: int, n_other: int) -> list[int]:
@@ -108,13 +66,16 @@ def matched_layers(n_layers: int, n_other: int) -> list[int]:
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """A diff whose input has been checked."""
+    """A diff whose input has been checked. Here or on a worker, it holds at most one of the models at a time."""
 
     models: Sequence[Candidate]
     tokens: Sequence[samples.Tokens]
     concept: Concept
     settings: DiffSettings
-    options: DiffOptions
+    batch_tokens: int | None
+    progress: bool
+    _loaded: dict[int, ModelAdapter] = field(default_factory=dict)  # by side
+    _residuals: dict[int, Residuals] = field(default_factory=dict)
 
     @property
     def layers(self) -> tuple[list[int], list[int]]:
@@ -128,34 +89,67 @@ class Comparison:
             for model, layers in zip(self.models, self.layers, strict=True)
         )
 
-    def run(self) -> Diff:
-        with scratch_folder(self.disk_bytes) as folder:
-            info, residuals, heads = self._read(0, folder, None)
+    def run(
+        self, memo: Store | None, workers: Workers, accept: Callable[[int, ModelInfo], None] = lambda side, info: None
+    ) -> Diff:
+        """`accept` may refuse each model once it is loaded."""
+        if workers is not HERE and not all(model.plan for model in self.models):
+            raise InputError("Workers load both models for themselves, so give them by name.")
+        check_room(self.disk_bytes)
+        cache = Cache.of(memo, workers).within(diff=self.settings.model_dump(exclude={"versions"}))
+        infos, keys, heads = [], [], list[Heads]()
+        for side in (0, 1):
+            ((_, (info, key)),) = workers.map(self, Comparison._identify, [side])
+            accept(side, info)
+            infos.append(info)
+            keys.append(key)
+            if self.settings.heads:
+                unit = side, key, heads[0].chosen if heads else None
+                ((mu, chosen, frame),) = cache.within(rows=self.concept.validation).map(self, Comparison._heads, [unit])
+                heads.append(Heads(torch.tensor(mu), [Head(*pair) for pair in chosen], pd.DataFrame(frame)))
+            if workers is HERE:  # while the model is still loaded
+                self._read(side, key)
+        pairs = [(keys, *pair) for pair in zip(*self.layers, strict=True)]
+        with progress_bar("Comparing layers", len(pairs), self.progress) as bar:
+            layers = pd.DataFrame(cache.map(self, Comparison._compare, pairs, lambda _: bar.update()))
+        changes = head_changes(heads[0], heads[1], self.settings.heads.min_auc) if self.settings.heads else None
+        n_massive = int(layers.pop("n_massive")[0])
+        return Diff(infos[0], infos[1], layers, changes, n_massive, self.settings)
+
+    def _model(self, side: int, key: str | None = None) -> ModelAdapter:
+        if side not in self._loaded:
             self._let_go()
-            other_info, other_residuals, other_heads = self._read(1, folder, heads)
-            self._let_go()
-            layers, n_massive = self._compare(residuals, other_residuals)
-        rule = self.settings.heads
-        changes = head_changes(heads, other_heads, rule.min_auc) if rule and heads and other_heads else None
-        return Diff(info, other_info, layers, changes, n_massive, self.settings)
+            self._loaded[side] = ModelAdapter.of(self.models[side].load())
+        if key not in (None, self._loaded[side].cache_key):
+            raise MismatchError(f"Two workers loaded {self.models[side].name}, and their copies differ.")
+        return self._loaded[side]
 
-    def _read(self, side: int, folder: Path, before: Heads | None) -> tuple[ModelInfo, Residuals, Heads | None]:
-        """Nothing that is returned refers to the model."""
-        lm = ModelAdapter.of(self.models[side].load())
-        how: dict[str, Any] = {"batch_tokens": self.options.batch_tokens, "progress": self.options.progress}
-        residuals = write_residuals(lm, self.tokens[side], sorted(set(self.layers[side])), folder / str(side), **how)
-        if self.settings.heads is None:
-            return lm.info, residuals, None
-        chosen = before.chosen if before else None
-        heads = measure_heads(lm.model, self.concept, self.settings.heads, chosen, seed=self.settings.seed, **how)
-        return lm.info, residuals, heads
+    def _let_go(self) -> None:
+        if self._loaded:
+            self._loaded.clear()
+            gc.collect()  # a model's modules and hooks refer to one another
+            torch.cuda.empty_cache()
 
-    @staticmethod
-    def _let_go() -> None:
-        gc.collect()  # a model's modules and hooks refer to one another
-        torch.cuda.empty_cache()
+    def _identify(self, side: int) -> tuple[ModelInfo, str]:
+        return self._model(side).info, self._model(side).cache_key
 
-    def _compare(self, first: Residuals, second: Residuals) -> tuple[pd.DataFrame, int]:
+    def _heads(self, unit: tuple[int, str, Sequence[Site] | None]) -> tuple[Any, ...]:
+        (side, key, chosen), settings = unit, self.settings
+        assert settings.heads
+        how: dict[str, Any] = {"seed": settings.seed, "batch_tokens": self.batch_tokens, "progress": self.progress}
+        heads = measure_heads(self._model(side, key).model, self.concept, settings.heads, chosen, **how)
+        return heads.mu, heads.chosen, heads.frame.to_dict("list")
+
+    def _read(self, side: int, key: str) -> Residuals:
+        if side not in self._residuals:
+            lm, layers = self._model(side, key), sorted(set(self.layers[side]))
+            self._residuals[side] = write_residuals(lm, self.tokens[side], layers, self.batch_tokens, self.progress)
+        return self._residuals[side]
+
+    def _compare(self, unit: tuple[Sequence[str], int, int]) -> dict[str, float]:
+        keys, layer, other = unit
+        first, second = map(self._read, (0, 1), keys)
+        self._let_go()
         kept = ~(first.massive | second.massive)
         n_massive, needed = int((~kept).sum()), samples.samples_needed(self.models)
         if len(kept) - n_massive < needed:
@@ -164,15 +158,10 @@ class Comparison:
                 f"{needed:,} that these widths need. Give more texts, or raise --max-samples."
             )
         device = self.models[0].device if self.models[0].device.type == "cuda" else "cpu"  # MPS has no float64
-        rows = []
-        with progress_bar("Comparing layers", len(self.layers[0]), self.options.progress) as bar:
-            for layer, other in zip(*self.layers, strict=True):
-                x, y = first.layer(layer, kept).to(device), second.layer(other, kept).to(device)
-                found, chance = similarities(x, y, self.settings.seed)
-                floors = {f"{name}_chance": value for name, value in chance._asdict().items()}
-                rows.append({"layer": layer, "other_layer": other, **found._asdict(), **floors})
-                bar.update()
-        return pd.DataFrame(rows), n_massive
+        x, y = first.layer(layer, kept).to(device), second.layer(other, kept).to(device)
+        alike, chance = similarities(x, y, self.settings.seed)
+        floors = {f"{name}_chance": value for name, value in chance._asdict().items()}
+        return {"layer": layer, "other_layer": other, **alike._asdict(), **floors, "n_massive": n_massive}
 
 
 def plan_diff(models: Sequence[Candidate], concept: Concept, options: DiffOptions) -> Comparison:
@@ -180,7 +169,9 @@ def plan_diff(models: Sequence[Candidate], concept: Concept, options: DiffOption
     heads = _head_settings(models, concept, options)
     if heads:
         check_heads(models, concept, heads)
-    texts = samples.concept_texts(concept) if options.texts is None else options.texts
+    if isinstance(options.texts, str):
+        raise InputError("texts must be a list, not one string.")
+    texts = samples.concept_texts(concept) if options.texts is None else as_texts(options.texts)
     tokens = samples.choose_samples(texts, models, options.max_samples, options.seed)
     settings = DiffSettings(
         concept=concept.name,
@@ -191,15 +182,12 @@ def plan_diff(models: Sequence[Candidate], concept: Concept, options: DiffOption
         seed=options.seed,
         heads=heads,
     )
-    return Comparison(models, tokens, concept, settings, options)
+    return Comparison(models, tokens, concept, settings, options.batch_tokens, options.progress)
 
 
 def _head_settings(models: Sequence[Candidate], concept: Concept, options: DiffOptions) -> HeadSettings | None:
     first, second = models
-    usual = DiffOptions()
-    names = ("method", "top_k", "max_questions", "min_auc", "downstream_auc", "setting", "read")
-    asked = [name for name in names if getattr(options, name) != getattr(usual, name)]
-    asked += ["heads"] * (options.heads is not None) + ["template_args"] * bool(options.template_args)
+    asked = [*options.changed(HeadOptions), *["template_args"] * bool(options.template_args)]
     if options.compare_heads is False:
         if asked:
             raise InputError(f"{asked[0]} applies to the comparison of heads, which is turned off.")
@@ -212,14 +200,12 @@ def _head_settings(models: Sequence[Candidate], concept: Concept, options: DiffO
         return None
     on_cpu = first.device.type == "cpu"
     ranks = options.heads is None and options.method != "gradient"
-    downstream = (options.downstream_auc, options.min_auc, concept.downstream_auc(options.setting, first.name))
     return HeadSettings(
         method=options.method,
         heads=None if options.heads is None else tuple(map(str, first.shape.heads(options.heads))),
-        top_k=options.top_k or ((16 if on_cpu else 128) if ranks else None),
-        max_questions=options.max_questions or (64 if on_cpu else None),
-        min_auc=concept.min_auc(options.setting) if options.min_auc is None else options.min_auc,
-        downstream_auc=next(auc for auc in downstream if auc is not None),
+        top_k=options.most_heads(on_cpu) if ranks else options.top_k,
+        max_questions=options.most_questions(on_cpu),
+        **options.aucs(concept, options.setting, first.name),
         setting=options.setting,
         read=options.read,
         template_args=with_defaults(options.template_args),

@@ -5,12 +5,12 @@ from typing import NamedTuple, cast
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 
 from isv_lens.analyses.diff.candidate import Candidate
 from isv_lens.analyses.diff.result import HeadSettings
 from isv_lens.analyses.spoof.response import RepresentationResponse, check_questions
 from isv_lens.analyses.vectors.fit import fit_vectors
-from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.sites import Site
 from isv_lens.data import Concept, examples, questions
 from isv_lens.models.adapter import Model, ModelAdapter
@@ -24,7 +24,7 @@ MIN_FLIP = 0.02
 class Heads(NamedTuple):
     """One checkpoint's."""
 
-    vectors: Vectors
+    mu: Float[torch.Tensor, "layer head d_head"]
     chosen: Sequence[Site]  # for a spoof score
     frame: pd.DataFrame
 
@@ -75,7 +75,7 @@ def measure_heads(
         measured = response.spoof_scores(chosen, settings.method, extras=settings.method != "gradient")
         scores = measured.to_frame()[list(scores)]
     frame = vectors.to_frame()[["layer", "head", "auc"]].merge(scores, how="left")
-    return Heads(vectors, chosen, frame.fillna({"verdict": "not scored"}))
+    return Heads(vectors.mu, chosen, frame.fillna({"verdict": "not scored"}))
 
 
 def head_changes(first: Heads, second: Heads, min_auc: float) -> pd.DataFrame:
@@ -83,7 +83,7 @@ def head_changes(first: Heads, second: Heads, min_auc: float) -> pd.DataFrame:
     frame = first.frame.merge(
         second.frame.rename(columns=lambda name: name if name in Site._fields else f"other_{name}")
     )
-    mu, other_mu = (side.vectors.mu.double().flatten(0, 1) for side in (first, second))
+    mu, other_mu = (side.mu.double().flatten(0, 1) for side in (first, second))
     sides = zip(frame["verdict"], frame["other_verdict"], strict=True)
     opposite = pd.Series([set(verdicts) == {"inverted", "regular"} for verdicts in sides])
     sizeable = frame[["spoof", "other_spoof"]].abs().min(axis=1) >= MIN_FLIP

@@ -2,12 +2,12 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
+from typing import IO
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -26,16 +26,18 @@ _BATCH_BYTES = 5e8  # of one batch's readout
 
 @dataclass(frozen=True, eq=False)
 class Residuals:
-    """A file for each layer, with the samples in the order in which the engine gave them."""
+    """A file for each layer, with the samples in the order in which the engine gave them.
 
-    folder: Path
+    The files have no name, so they go with this object, or with a process that is killed.
+    """
+
+    files: dict[int, IO[bytes]]
     dtype: torch.dtype
     rows: Int[Tensor, " sample"]  # where each sample is in the files
     massive: Bool[Tensor, " sample"]  # in any layer. A few such samples would hold nearly all the variance
 
     def layer(self, layer: int, samples: Bool[Tensor, " sample"]) -> Float[Tensor, "sample width"]:
-        file = self.folder / str(layer)
-        values = torch.from_file(str(file), size=file.stat().st_size // self.dtype.itemsize, dtype=self.dtype)
+        values = torch.from_numpy(np.memmap(self.files[layer], np.uint8, "c")).view(self.dtype)
         return values.view(len(self.rows), -1)[self.rows[samples]]
 
 
@@ -44,19 +46,16 @@ def stored_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 
-@contextmanager
-def scratch_folder(n_bytes: int) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="isv-lens-diff-") as name:
-        if n_bytes > (free := shutil.disk_usage(name).free):
-            raise StorageError(
-                f"The activations take {n_bytes / 1e9:.1f} GB in {Path(name).parent}, and {free / 1e9:.1f} GB are "
-                "free. Set TMPDIR to a larger disk, or lower --max-samples."
-            )
-        yield Path(name)
+def check_room(n_bytes: int) -> None:
+    if n_bytes > (free := shutil.disk_usage(tempfile.gettempdir()).free):
+        raise StorageError(
+            f"The activations take {n_bytes / 1e9:.1f} GB in {tempfile.gettempdir()}, and {free / 1e9:.1f} GB are "
+            "free. Set TMPDIR to a larger disk, or lower --max-samples."
+        )
 
 
 def write_residuals(
-    lm: ModelAdapter, tokens: Tokens, layers: Sequence[int], folder: Path, batch_tokens: int | None, progress: bool
+    lm: ModelAdapter, tokens: Tokens, layers: Sequence[int], batch_tokens: int | None, progress: bool
 ) -> Residuals:
     """Each of `layers`' output at every sample."""
     grid, dtype = lm.grid("resid"), stored_dtype(lm.dtype)
@@ -64,6 +63,7 @@ def write_residuals(
     fitting = max(1, int(_BATCH_BYTES / (4 * len(layers) * grid.d_head)))
     runner = BatchRunner(lm, tokens.texts, batch_tokens or min(token_budget(lm, None), fitting))
     starts = [0, *accumulate(map(len, tokens.positions))]
+    files: dict[int, IO[bytes]] = {layer: tempfile.TemporaryFile() for layer in layers}  # noqa: SIM115
     order: list[int] = []
     norms = torch.empty(len(tokens), len(layers))
     with progress_bar(f"Reading {lm.info.name}", len(tokens), progress) as bar:
@@ -72,15 +72,14 @@ def write_residuals(
             order += samples
             norms[samples] = values.norm(dim=-1).cpu()
             for site, own in zip(readout.sites, values.unbind(1), strict=True):
-                _append(folder / str(site.layer), own.to("cpu", dtype))
+                _append(files[site.layer], own.to("cpu", dtype))
             bar.update(len(samples))
-    return Residuals(folder, dtype, torch.tensor(order).argsort(), (norms > MASSIVE * norms.median(0).values).any(1))
+    return Residuals(files, dtype, torch.tensor(order).argsort(), (norms > MASSIVE * norms.median(0).values).any(1))
 
 
-def _append(file: Path, values: Tensor) -> None:
+def _append(file: IO[bytes], values: Tensor) -> None:
     try:
-        file.parent.mkdir(exist_ok=True)
-        with file.open("ab") as opened:
-            opened.write(values.contiguous().view(torch.uint8).numpy().data)
+        file.write(values.contiguous().view(torch.uint8).numpy().data)
+        file.flush()
     except OSError as error:
-        raise StorageError(f"Cannot write {file}: {error.strerror}. Set TMPDIR to a larger disk.") from error
+        raise StorageError(f"Cannot write the activations: {error.strerror}. Set TMPDIR to a larger disk.") from error

@@ -8,11 +8,10 @@ import pandas as pd
 from pydantic import Field
 
 from isv_lens.analyses.spoof.head_response import Method
-from isv_lens.core import storage
+from isv_lens.core.display import Column, Table, site_column
 from isv_lens.core.errors import InputError, check_option
-from isv_lens.core.frames import from_stored, to_stored
-from isv_lens.core.notebook import card
 from isv_lens.core.provenance import ModelInfo, Record, library_versions
+from isv_lens.core.result import Result
 from isv_lens.core.sites import Head
 from isv_lens.core.theme import SMALL_ALPHA
 
@@ -20,8 +19,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 Part = Literal["layers", "heads"]
-_KIND = "a diff"
-_MOST_NAMED = 8
+_MOST_NAMED, _MOST_LISTED = 8, 20
 
 
 class HeadSettings(Record):
@@ -52,8 +50,13 @@ class DiffSettings(Record):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Diff:
+class Diff(Result):
     """What `diff` returns. A change is the other model's value minus the first's."""
+
+    name, kind, title = "diff", "a diff", "Two models"
+    about = (
+        "CKA, SVCCA and PWCCA are 1 where two layers are alike up to a rotation. Read each against its chance level."
+    )
 
     model: ModelInfo
     other: ModelInfo
@@ -92,18 +95,35 @@ class Diff:
             frame, self._names, self.n_samples, "your texts" if source.own_texts else source.concept
         )
 
-    def save(self, path: storage.PathLike) -> Path:
-        frames, arrays = to_stored({"layers": self.layers} | ({} if self.heads is None else {"heads": self.heads}))
-        record = {name: getattr(self, name).model_dump() for name in ("model", "other", "settings")}
-        return storage.save(path, _KIND, record | {"n_massive": self.n_massive, "frames": frames}, arrays)
+    def csv_files(self) -> dict[str, pd.DataFrame]:
+        return {"diff": self.to_frame()} | ({"diff-heads": self.to_frame("heads")} if self.settings.heads else {})
 
-    @classmethod
-    def load(cls, path: storage.PathLike) -> "Diff":
-        record, arrays = storage.load(path, _KIND)
-        frames = from_stored(record["frames"], arrays)
-        model, other = ModelInfo(**record["model"]), ModelInfo(**record["other"])
-        settings = DiffSettings(**record["settings"])
-        return cls(model, other, frames["layers"], frames.get("heads"), record["n_massive"], settings)
+    def figures(self) -> dict[str, "Figure"]:
+        return {"diff": self.plot()} | ({"diff-heads": self.plot("heads")} if self.settings.heads else {})
+
+    def tables(self) -> list[Table]:
+        measures = [Column(m, f"{m} (chance)", f"{{{m}:.4f}} ({{{m}_chance:.2f}})") for m in ("cka", "svcca", "pwcca")]
+        note = f"{self.n_samples:,} samples; {self.n_massive:,} more were left out for massive activations."
+        tables = [Table(self.layers, [Column("layer", "layer"), Column("other_layer", "other"), *measures], note=note)]
+        if self.settings.heads and self.flipped:
+            layouts = {"auc": ".3f", "other_auc": ".3f", "cosine": "+.3f", "spoof": "+.3f", "other_spoof": "+.3f"}
+            columns = [site_column("head"), *(Column(name, name, f"{{{name}:{to}}}") for name, to in layouts.items())]
+            rest = "diff-heads.csv has the rest." * (len(self.flipped) > _MOST_LISTED)
+            tables.append(Table(self.to_frame("heads").query("flipped")[:_MOST_LISTED], columns, "Flipped heads", rest))
+        return tables
+
+    def findings(self) -> list[list[str]]:
+        cka = self.layers["cka"]
+        paragraphs = [[f"The layers of {' and '.join(self._names)} have a CKA of {cka.min():.3f} to {cka.max():.3f}."]]
+        if self.heads is not None and (settings := self.settings.heads):
+            detects = self.heads[["auc", "other_auc"]].min(axis=1) >= settings.min_auc
+            n_scored = (self.heads["spoof_change"].notna() & detects).sum()
+            flips = (
+                f"Flipped: {len(self.flipped)} of the {n_scored} scored heads with AUC >= {settings.min_auc:g} in both."
+            )
+            limit = "These scores are the small-alpha limit. --method fast --heads ... gives the paper's."
+            paragraphs.append([flips, *[limit] * (settings.method == "gradient")])
+        return paragraphs
 
     @property
     def _names(self) -> tuple[str, str]:
@@ -111,11 +131,7 @@ class Diff:
         name, other = (Path(info.adapter or info.name).name or info.name for info in (self.model, self.other))
         if name != other:
             return name, other
-        return f"{name} ({self.model.fingerprint[:8]})", f"{other} ({self.other.fingerprint[:8]})"
-
-    def _repr_html_(self) -> str:
-        layers = card(repr(self), self.layers)
-        return layers if self.heads is None else layers + card("The heads that changed most", self.to_frame("heads"))
+        return f"{name} ({self.model.short_id})", f"{other} ({self.other.short_id})"
 
     def __repr__(self) -> str:
         cka = self.layers["cka"]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from isv_lens.analyses.diff.candidate import Candidate
 from isv_lens.core.errors import DataError, InputError, ModelError
 from isv_lens.data import Concept
-from isv_lens.data.rows import as_text
 from isv_lens.models.chat import Text
 
 MOST_TOKENS = 512  # of one text
@@ -48,8 +47,6 @@ def choose_samples(
     texts: Iterable[str], models: Sequence[Candidate], max_samples: int | None, seed: int
 ) -> list[Tokens]:
     """The same samples for each model, from texts in a seeded order. A beginning that texts share counts once."""
-    if isinstance(texts, str):
-        raise InputError("texts must be a list, not one string.")
     needed = math.ceil(samples_needed(models) * _SPARE)
     why = (
         f"Widths of {' and '.join(str(model.width) for model in models)} need at least {needed:,} samples, "
@@ -59,7 +56,7 @@ def choose_samples(
         raise InputError(f"{why}; --max-samples is {max_samples:,}.")
     room = most = max_samples or max(_USUAL_SAMPLES, 2 * sum(model.width for model in models))
     views, seen = [Tokens() for _ in models], set[bytes]()
-    for text in sorted({as_text(text, "a text") for text in texts}, key=lambda text: _digest(f"{seed}:{text}")):
+    for text in sorted(set(texts), key=lambda text: _digest(f"{seed}:{text}")):
         encoded = [_encode(model, text) for model in models]
         shared = sorted(set.intersection(*(set(position_at) for _, position_at in encoded)))
         new = {key: end for end in shared if (key := _digest(text[:end])) not in seen}

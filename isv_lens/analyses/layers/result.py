@@ -1,26 +1,26 @@
 """What the search over layers and positions found."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from isv_lens.analyses.vectors.result import Vectors
-from isv_lens.core import frames as tables
-from isv_lens.core import storage
+from isv_lens.core.display import Table, estimate
 from isv_lens.core.errors import InputError
-from isv_lens.core.notebook import card
+from isv_lens.core.result import Result
+from isv_lens.hooks import Bundle, ablate, steer
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_KIND = "a layer search"
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LayerSearch:
+class LayerSearch(Result):
     """What `search_layers` returns."""
+
+    name, kind, title = "layers", "a layer search", "One direction"
+    about = "Each layer's residual direction is ablated in every layer, and added in its own."
 
     grid: pd.DataFrame  # each candidate on validation: position, layer, auc, ablated, added, drift, status
     test: pd.DataFrame  # the chosen one's two operators on test; empty if none was chosen
@@ -43,25 +43,32 @@ class LayerSearch:
 
         return layer_figure(self.grid, self.vectors.provenance.concept, self.settings["scorer"]["name"])
 
-    def save(self, path: storage.PathLike) -> Path:
-        layout, arrays = tables.to_stored({"grid": self.grid, "test": self.test})
-        vectors, own = self.vectors.to_stored()
-        return storage.save(
-            path, _KIND, {"tables": layout, "vectors": vectors, "settings": self.settings}, arrays | own
-        )
+    def figures(self) -> dict[str, "Figure"]:
+        return {"layers": self.plot()}
 
-    @classmethod
-    def load(cls, path: storage.PathLike) -> "LayerSearch":
-        record, arrays = storage.load(path, _KIND)
-        frames, vectors = tables.from_stored(record["tables"], arrays), Vectors.from_stored(record["vectors"], arrays)
-        return cls(frames["grid"], frames["test"], vectors, record["settings"])
+    def bundle_files(self) -> dict[str, Bundle]:
+        if self.test.empty:
+            return {}
+        added = steer(self.vectors, self.layer, self.settings["alpha"])
+        return {"layers-added": added, "layers-ablated": ablate(self.vectors, self.layer, every_layer=True)}
+
+    def tables(self) -> list[Table]:
+        return [Table.of(self.grid, "On validation", "ablated, added: the change in the score.")]
+
+    def findings(self) -> list[list[str]]:
+        if self.test.empty:
+            return [["No direction was chosen.", f"Of those tried: {self._statuses}."]]
+        changes = [
+            f"On test, {row.operator}, it changes the score by {estimate(row.change, row.ci_low, row.ci_high, '+.3f')}."
+            for row in self.test.itertuples()
+        ]
+        return [
+            [f"The direction of layer {self.layer} at position {self.vectors.provenance.read} was chosen.", *changes]
+        ]
 
     @property
     def _statuses(self) -> str:
         return ", ".join(f"{n} {status}" for status, n in self.grid["status"].value_counts().items())
-
-    def _repr_html_(self) -> str:
-        return card(repr(self), self.test)
 
     def __repr__(self) -> str:
         source = self.vectors.provenance

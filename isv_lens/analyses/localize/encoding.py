@@ -57,6 +57,8 @@ def _contrast(
     )
     if corrupted is not None and first[0] == second[0]:
         raise DataError("the clean and the corrupted prompt are the same tokens, so there is nothing to patch")
+    if len(set(first)) > 1 or len(set(second)) > 1:
+        raise DataError("an answer merges with the prompt's end into one token, so the answers follow other prompts")
     if tokens != again:
         raise DataError("the answers are other tokens after the clean prompt than after the corrupted one")
     if len(set(tokens)) == 1 < len(tokens):

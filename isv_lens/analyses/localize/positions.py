@@ -1,25 +1,10 @@
 """Which tokens are patched. Prompts are aligned at their ends, and a token without a counterpart is refused."""
 
-import re
 from collections.abc import Sequence
 
-from isv_lens.core.errors import DataError, InputError
+from isv_lens.core.errors import DataError
 from isv_lens.data.reading import naming
 from isv_lens.engine.contrasts import Contrast, Span, n_common
-
-Positions = str | int | Sequence[str | int]
-_NAMES = ("all", "ending", "changed", "last", "each")
-
-
-def parse_positions(positions: Positions) -> list[str]:
-    """One, several, or text such as `"changed,-2,last"`."""
-    items = positions.split(",") if isinstance(positions, str) else positions
-    found = [str(item).strip() for item in (items if isinstance(items, Sequence) else [items])]
-    if not found or not all(item in _NAMES or re.fullmatch(r"-[1-9][0-9]*", item) for item in found):
-        raise InputError(
-            f"positions takes {', '.join(_NAMES)}, or negative indices from the prompt's end; got {positions!r}."
-        )
-    return found
 
 
 def align(positions: Sequence[str], contrasts: Sequence[Contrast]) -> dict[str, list[Span]]:

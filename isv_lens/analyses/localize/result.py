@@ -2,25 +2,22 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from isv_lens.core import frames as tables
-from isv_lens.core import storage
+from isv_lens.analyses.localize.config import Corruption
+from isv_lens.core.display import Column, Table, printable, site_column
 from isv_lens.core.errors import InputError, MismatchError
-from isv_lens.core.notebook import card
 from isv_lens.core.provenance import ModelInfo, Record, library_versions
+from isv_lens.core.result import Result
 from isv_lens.core.sites import Kind, Shape, site_of
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-Corruption = Literal["sides", "prompts", "noise"]
-_KIND = "a localisation"
+_N_SHOWN = 20
 _PLACE = ["site", "layer", "head", "position"]
 
 
@@ -62,8 +59,14 @@ class Gap(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Localization:
+class Localization(Result):
     """What `localize` returns."""
+
+    name, kind, title = "localize", "a localisation", "Patching"
+    about = (
+        "A site's effect is how far the model moves towards the clean run's answer, once that site has the clean "
+        "run's activation. For a concept, the two runs have seen earlier questions answered on opposite sides."
+    )
 
     table: pd.DataFrame  # a row for each site and position, in the order measured
     gap: Gap
@@ -76,7 +79,9 @@ class Localization:
 
     def merge(self, other: "Localization") -> "Localization":
         """The rows of both, which must come from the same runs. An exact effect replaces its estimate."""
-        ours, theirs = (one.settings.model_dump(exclude={"versions", "name"}) for one in (self, other))
+        ours, theirs = (part.settings.model_dump(exclude={"versions", "name", "model"}) for part in (self, other))
+        models = self.settings.model, other.settings.model
+        ours["model"], theirs["model"] = (models[0].dtype, []), (models[1].dtype, models[0].differences(models[1]))
         if differing := [name for name in ours if ours[name] != theirs[name]]:
             raise MismatchError(f"These localisations differ in their {', '.join(differing)}, and cannot be merged.")
         both = pd.concat([self.table, other.table], ignore_index=True)
@@ -100,23 +105,37 @@ class Localization:
                 rows = rows[rows[column] == value]
         return effects(rows, self.shape, f"{self._title} on {self.settings.name}", f"The metric: {self.gap}.")
 
-    def save(self, path: storage.PathLike) -> Path:
-        layout, arrays = tables.to_stored({"table": self.table})
-        record = {"tables": layout, "shape": self.shape, "settings": self.settings.model_dump()}
-        return storage.save(path, _KIND, record, arrays | {"gap": np.array(self.gap)})
+    def figures(self) -> dict[str, "Figure"]:
+        if self.settings.corruption == "sides":  # a concept's run has one kind of site
+            return {"localize": self.plot()}
+        return {f"localize-{kind}": self.plot(kind) for kind in self.table["site"].unique()}
 
-    @classmethod
-    def load(cls, path: storage.PathLike) -> "Localization":
-        record, arrays = storage.load(path, _KIND)
-        table, gap = tables.from_stored(record["tables"], arrays)["table"], Gap(*arrays["gap"].tolist())
-        return cls(table, gap, Shape(*record["shape"]), LocalizeSettings(**record["settings"]))
+    def tables(self) -> list[Table]:
+        columns = [
+            site_column("site"),
+            Column("position", "position", lambda row: row.position + printable(f" {row.token!r}") * bool(row.token)),
+            Column("effect", "effect", "{effect:+.3g}"),
+            Column("ci_low", "95% interval", "[{ci_low:+.3g}, {ci_high:+.3g}]"),
+            Column("recovered", "recovered", "{recovered:+.0%}"),
+            Column("auc", "auc", "{auc:.3f}"),
+            Column("method", "method"),
+        ]
+        largest = self.to_frame()[:_N_SHOWN]
+        return [Table(largest, columns, note=f"The {len(largest)} largest of {len(self.table)} effects, in nats.")]
+
+    def findings(self) -> list[list[str]]:
+        top = next(self.to_frame().itertuples())
+        sentences = [f"The largest effect of patching is {top.effect:+.3g}, in {site_of(top).title.lower()}."]
+        sentences.append(f"The metric: {self.gap}.")
+        if not self.gap.is_clear:
+            sentences.append("With no clear gap there is little to localise, and no share is given. Try more data.")
+        if (self.table["method"] == "attribution").any():
+            sentences.append("Attribution is a first-order approximation, which can miss or misjudge a large effect.")
+        return [sentences]
 
     @property
     def _title(self) -> str:
         return "Causal tracing" if self.settings.corruption == "noise" else "Patching"
-
-    def _repr_html_(self) -> str:
-        return card(repr(self), self.to_frame())
 
     def __repr__(self) -> str:
         top, estimated = next(self.to_frame().itertuples()), (self.table["method"] == "attribution").sum()

@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.stats import spearmanr
 
+from isv_lens.analyses.mining.config import MIN_ALPHAS
 from isv_lens.core import stats
 from isv_lens.core.interventions import Intervention
 from isv_lens.scoring import Outcome
 from isv_lens.scoring.evaluator import Evaluator
 
-MIN_ALPHAS = 5  # with 0, and with one on each side; fewer give a rank correlation that means little
 _FLAT = 1e-6  # a curve whose whole range is below this is rounding noise
 
 

@@ -1,48 +1,68 @@
 """What mining found, and how well the spoof score predicted it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 from scipy.stats import binomtest
 
-from isv_lens.core import frames as tables
-from isv_lens.core import stats, storage
+from isv_lens.analyses.mining.config import MiningOptions
+from isv_lens.core import stats
+from isv_lens.core.display import Column, Samples, Table, count, estimate, share, site_column
 from isv_lens.core.errors import InputError, check_option
-from isv_lens.core.notebook import card
-from isv_lens.core.provenance import ModelInfo, Provenance, Record
-from isv_lens.core.sites import SiteLike, as_head
+from isv_lens.core.provenance import ModelInfo, Provenance
+from isv_lens.core.result import Result
+from isv_lens.core.sites import Site, SiteLike, as_head, noun_of, site_of
+from isv_lens.scoring.evaluator import describe_gaps
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_KIND = "mining results"
-_N_REPLICATES = 1000
+_COLUMNS = [
+    Column("kind", "kind", lambda row: row.kind + "*" * row.selected, "by the model's behaviour; * went on to test"),
+    Column("auc", "auc", "{auc:.3f}"),
+    Column("s_mono", "s_mono", "{s_mono:+.2f}", "the rank correlation of score with alpha"),
+    Column("effect", "effect", "{effect:.3f}"),
+    Column("control", "random", "{control:.3f}", "the effect of a random direction"),
+    Column("share_up", "down / up", "{share_down:.0%} / {share_up:.0%}", "the questions whose score falls, and rises"),
+    Column("alpha_max", "alphas", "{alpha_min:g} to {alpha_max:g}", "those that are not degraded"),
+    Column("mined_spoof", "mined spoof", "{mined_spoof:+.3f}", "the spoof score over those alphas"),
+]
+_CHECK_COLUMNS = [
+    Column("population", "heads"),
+    Column("n_isv", "ISVs"),
+    Column("n_rsv", "RSVs"),
+    Column("auc", "auc", "{auc:.2f}"),
+    Column("auc_low", "95% interval", "[{auc_low:.2f}, {auc_high:.2f}]"),
+    Column("accuracy", "accuracy at 0", "{accuracy:.2f}"),
+    Column("accuracy_low", "95% interval", "[{accuracy_low:.2f}, {accuracy_high:.2f}]"),
+]
 
 
-class MiningSettings(Record):
+class MiningSettings(MiningOptions):
+    """The options with their defaults worked out, and what they were applied to."""
+
+    alphas: tuple[float, ...]
+    test_alphas: tuple[float, ...] | None  # where test has a set of its own
+    min_auc: float
     model: ModelInfo
     vectors: str
     scorer: dict[str, Any]
-    alphas: tuple[float, ...]
-    test_alphas: tuple[float, ...] | None  # where test has a set of its own
-    stop_at_first: bool
-    extremes: int | None
-    max_questions: int | None
-    min_auc: float
-    downstream_auc: float
-    min_mono: float
-    min_effect: float | None  # None: from the control
-    n_selected: int
     seed: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mining:
+class Mining(Result):
     """What `mine` returns."""
+
+    name, kind, title = "mine", "mining results", "Behaviour"
+    about = (
+        "Each head is steered alone. Under an inverted steering vector (ISV) the model shows less of the concept as "
+        "alpha grows, and under a regular one (RSV) more."
+    )
 
     heads: pd.DataFrame  # a row for each head on validation, and for each selected head on test
     curves: pd.DataFrame  # layer, head, split, direction (mu or random), alpha, score, degraded
@@ -113,34 +133,69 @@ class Mining:
             raise InputError(f"{head.title} was not mined.")
         return sweeps.one_sweep(self.curves, heads.merge(pd.DataFrame([head])), scorer)
 
-    def save(self, path: storage.PathLike) -> Path:
-        layout, arrays = tables.to_stored({"heads": self.heads, "curves": self.curves, "samples": self.samples})
-        record = {
-            "gaps": self.gaps,
-            "tables": layout,
-            "settings": self.settings.model_dump(),
-            "provenance": self.provenance.model_dump(),
-        }
-        return storage.save(path, _KIND, record, arrays | {"min_effect": np.array([self.min_effect])})
+    def figures(self) -> dict[str, "Figure"]:
+        return {"mining": self.plot()} | {f"mining-{name}": self.plot(name) for name in ("curves", "thresholds")}
 
-    @classmethod
-    def load(cls, path: storage.PathLike) -> "Mining":
-        record, arrays = storage.load(path, _KIND)
-        return cls(
-            **tables.from_stored(record["tables"], arrays),
-            min_effect=float(arrays["min_effect"][0]),
-            settings=MiningSettings(**record["settings"]),
-            provenance=Provenance(**record["provenance"]),
-            gaps=record["gaps"],
+    def site_details(self, site: Site) -> dict[str, "Figure | str"]:
+        return {"curve": self.plot(site)} if site in self else {}
+
+    def tables(self) -> list[Table]:
+        heads = self.heads.sort_values(["kind", "s_mono"]).rename(columns={"spoof": "mined_spoof"})
+        heads["effect"] = heads["s_isv"].where(heads["s_mono"] < 0, heads["s_rsv"])
+        columns = [site_column(noun_of(self.provenance.site)), *(c for c in _COLUMNS if c.name in heads)]
+        source = "from random directions of the same norm" if self.settings.min_effect is None else "as given"
+        note = (
+            "isv, rsv: an inverted, a regular steering vector. *: selected, and measured again on test.\n"
+            f"neither: AUC under {self.settings.min_auc:g}, |s_mono| under {self.settings.min_mono:g}, or an effect "
+            f"under {self.min_effect:.3f}, {source}."
         )
+        tables = [Table(heads.query("split == 'validation'"), columns, "On validation", note, per_site=True)]
+        if self.validation["selected"].any():
+            tables.append(Table(heads.query("split == 'test'"), columns, "The selected, on test"))
+            tables.append(Table(self.check(), _CHECK_COLUMNS, "How well the spoof score tells ISVs from RSVs"))
+        return tables
+
+    def findings(self) -> list[Iterator[str]]:
+        return [self._behaviour()]
+
+    def generations(self) -> Iterator[Samples]:
+        for row in self.validation.query("selected").sort_values("kind").itertuples() if len(self.samples) else ():
+            texts = self.samples[(self.samples["layer"] == row.layer) & (self.samples["head"] == row.head)]
+            answers = {f"alpha {alpha:+g}": texts[texts["alpha"] == alpha] for alpha in (row.alpha_min, row.alpha_max)}
+            yield Samples(f"{site_of(row).title} ({row.kind.upper()}) at the ends of its range, on validation", answers)
+
+    def _behaviour(self) -> Iterator[str]:
+        heads, noun = self.validation, noun_of(self.provenance.site)
+        isv, rsv = (int((heads["kind"] == kind).sum()) for kind in ("isv", "rsv"))
+        if heads["s_mono"].isna().all():
+            yield from (f"Mining could measure no {noun}.", self.unmeasured)
+            return
+        yield f"By the model's behaviour, {share(isv, len(heads), f'mined {noun}', 'steers', 'steer')} backwards."
+        yield (
+            f"With the {self.settings.scorer['name']} scorer on validation: {count(isv, 'ISV')}, "
+            f"{count(rsv, 'RSV')} and {len(heads) - isv - rsv} neither."
+        )
+        yield from filter(None, [self.unmeasured, *describe_gaps(self.gaps)])
+        if math.isnan(self.min_effect):
+            yield "No random direction could be measured, so there was no effect threshold and nothing was classified."
+        retested = heads.merge(self.heads.query("split == 'test'"), on=["layer", "head"])
+        if len(retested):
+            kept = (retested["kind_x"] == retested["kind_y"]).sum()
+            yield f"On test, {kept} of the {len(retested)} selected had the same kind again."
+        check = next(self.check().itertuples())
+        if not math.isnan(check.auc):
+            yield (
+                f"The spoof score tells {count(check.n_isv, 'ISV')} from {count(check.n_rsv, 'RSV')} with an AUC of "
+                f"{estimate(check.auc, check.auc_low, check.auc_high, '.2f')}, and its sign is right for "
+                f"{estimate(check.accuracy, check.accuracy_low, check.accuracy_high, '.0%')}."
+            )
+            if self.settings.extremes:
+                yield "Only heads with extreme spoof scores were swept, which flatters these figures."
 
     @property
     def _classified(self) -> pd.DataFrame:
         """A head with no downstream head has no spoof score to test."""
         return self.heads.query("split == 'validation' and kind != 'neither'").dropna(subset="spoof")
-
-    def _repr_html_(self) -> str:
-        return card(repr(self), self.validation.sort_values(["selected", "s_mono"], ascending=[False, True]))
 
     def __repr__(self) -> str:
         kinds = self.validation["kind"].value_counts()
@@ -175,7 +230,7 @@ def separation(rows: pd.DataFrame, seed: int) -> dict[str, float]:
     # With a perfect split every replicate is perfect too, and an interval of [1, 1] would claim too much.
     if 0 < found["auc"] < 1:
         rng = np.random.default_rng(seed)
-        draws = np.concatenate([rng.choice(side, (len(side), _N_REPLICATES)) for side in (inverted, regular)])
+        draws = np.concatenate([rng.choice(side, (len(side), stats.N_REPLICATES)) for side in (inverted, regular)])
         found["auc_low"], found["auc_high"] = stats.interval(stats.auc(draws, np.arange(len(rows)) >= len(inverted)))
     right = int((inverted < 0).sum() + (regular >= 0).sum())
     low, high = binomtest(right, len(rows)).proportion_ci(method="wilson") if len(rows) else (math.nan, math.nan)

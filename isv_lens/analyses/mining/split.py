@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from isv_lens.analyses.mining.curve import MIN_ALPHAS, Curve, Line, trace
+from isv_lens.analyses.mining.config import MIN_ALPHAS
+from isv_lens.analyses.mining.curve import Curve, Line, trace
 from isv_lens.analyses.mining.result import MiningSettings
 from isv_lens.analyses.spoof.head_response import Method
 from isv_lens.analyses.spoof.response import RepresentationResponse
 from isv_lens.analyses.vectors.directions import random_direction
 from isv_lens.analyses.vectors.result import Vectors
-from isv_lens.core import storage
 from isv_lens.core.interventions import Intervention
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Site
@@ -41,7 +41,7 @@ class Split:
 
     @property
     def vectors(self) -> Vectors:
-        return self.evaluator.task.vectors
+        return self.response.vectors
 
     def sweep(self, heads: Sequence[Site], alphas: Sequence[float], stop_at_first: bool, controls: bool) -> None:
         lines = [Line(self.vectors.intervention(head, 1), alphas) for head in sorted(heads)]
@@ -124,15 +124,8 @@ class Split:
         return {line.along.site: curve for line, curve in zip(lines, curves, strict=True)}
 
     def spoof(self, alphas_of: Mapping[Site, np.ndarray], method: Method) -> dict[Site, float]:
-        context = self.response.settings(method).model_dump()
-        keys = {
-            head: storage.checksum({"spoof": head, **context}, {"alphas": alphas})[:32]
-            for head, alphas in alphas_of.items()
-        }
-        todo = [head for head, key in keys.items() if self.evaluator.memo.get(key) is None]
-        for one in self.response.sweep(todo, method, alphas_of=alphas_of) if todo else ():
-            self.evaluator.memo[keys[one.head]] = [one.spoof] if one.downstream else []
-        return {head: spoof for head, key in keys.items() for spoof in self.evaluator.memo.get(key)}
+        responses = self.response.sweep(list(alphas_of), method, extras=False, alphas_of=alphas_of) if alphas_of else ()
+        return {response.head: response.spoof for response in responses if response.downstream}
 
     def _check_ranges(self, heads: Sequence[Site], advance: Callable[[int], object]) -> None:
         """Generate at each range's ends, and where that fails, bisect for the first alpha that does."""

@@ -168,7 +168,7 @@ class RepresentationResponse:
     def _cache(self, lm: ModelAdapter, method: Method) -> Cache:
         """With all that the units of one method depend on, but for the answers."""
         return Cache.of(self._memo, self._workers).within(
-            model=lm.info,
+            model=lm.cache_key,
             spoof=method,
             vectors=self.vectors.digest,
             texts=ascii(self._texts),
@@ -179,7 +179,9 @@ class RepresentationResponse:
     def _answers(self, lm: ModelAdapter) -> Answers:
         if not (rows := self._answered):
             return Answers()
-        texts, row_of, weights = margin_terms(Task(lm, self.vectors, rows), rows, self.vectors.provenance.setting)
+        texts, row_of, weights = margin_terms(
+            Task(lm, rows, self.vectors.provenance), rows, self.vectors.provenance.setting
+        )
         group_of = dict(zip(self._stems, self._groups.tolist(), strict=True))
         groups = [group_of[row.stem] for row in rows]
         return Answers(texts, weights.tolist(), [groups[row] for row in row_of], groups)

@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from isv_lens.analyses.steering.config import Goal
 from isv_lens.hooks import Bundle
 from isv_lens.scoring import Outcome
 from isv_lens.scoring.evaluator import Evaluator
 from isv_lens.scoring.protocol import MAX_DEGRADED
 
-Goal = Literal["promote", "suppress"]
 SIGNS = {"promote": 1, "suppress": -1}
 # Every cell is screened on a little text. That finds the early stop, and spares scoring the cells beyond it.
 _SCREEN_QUESTIONS = 8

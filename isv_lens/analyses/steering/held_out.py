@@ -9,18 +9,16 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from isv_lens.analyses.steering.grid import SIGNS, Cell, Goal, for_goal
+from isv_lens.analyses.steering.config import N_RANDOM_FLIPS, Goal
+from isv_lens.analyses.steering.grid import SIGNS, Cell, for_goal
 from isv_lens.core import stats
 from isv_lens.core.interventions import Steering
 from isv_lens.scoring.evaluator import Evaluator
 
-N_RANDOM_FLIPS = 3
-
 
 @dataclass(eq=False)
-class Report:
+class HeldOut:
     evaluator: Evaluator
-    counts: Float[np.ndarray, "replicate row"]  # one set of draws for all rows, which pairs their intervals
     samples: list[dict[str, Any]] = field(default_factory=list)
     _rows: list[dict[str, Any]] = field(default_factory=list)
     _steerings: list[Sequence[Steering]] = field(default_factory=list)
@@ -50,8 +48,9 @@ class Report:
             else self.evaluator.texts(steerings)
         )
         values = np.mean([for_goal(self.evaluator, outcome, goal) for outcome in outcomes], axis=0)
-        score, low, high = stats.mean_with_interval(values, self.counts)
-        gain = (math.nan,) * 3 if iti is None else stats.mean_with_interval(SIGNS[goal] * (values - iti), self.counts)
+        stems = [row.stem for row in self.evaluator.task.rows]
+        score, low, high = stats.mean_interval(values, stems)
+        gain = (math.nan,) * 3 if iti is None else stats.mean_interval(SIGNS[goal] * (values - iti), stems)
         known = values[np.isfinite(values)]
         self._rows.append(
             {

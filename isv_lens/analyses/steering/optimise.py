@@ -14,8 +14,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from isv_lens.analyses.steering.grid import SIGNS, Cell, Goal, Search
-from isv_lens.core.errors import check_option
+from isv_lens.analyses.steering.config import SCALES, Goal, Learned
+from isv_lens.analyses.steering.grid import SIGNS, Cell, Search
 from isv_lens.core.interventions import Steering
 from isv_lens.data import Row, questions
 from isv_lens.engine import BatchRunner, Pass
@@ -29,10 +29,7 @@ from isv_lens.scoring.drift import own_answers
 from isv_lens.scoring.evaluator import Advance, Evaluator
 from isv_lens.scoring.likelihood import margin_terms, require_pairs
 
-Learned = Literal["coefficients", "vectors"]
-
 N_STEPS = 30
-SCALES = (0.5, 0.75, 1.0)  # of the learned steering, searched like any alpha; none exceeds the bound
 _ROWS, _ANCHORS = 12, 6  # in a step
 _RATES = {"coefficients": 0.2, "vectors": 0.3}  # Adam's first step, against the size of a head's starting offset
 # Model-written. They differ from the prompts on which drift is reported, so that figure is held out.
@@ -52,8 +49,7 @@ ANCHORS = (
 )
 
 
-def check_trainable(rows: Sequence[Row], learned: Learned) -> None:
-    check_option("optimise", learned, Learned)
+def check_trainable(rows: Sequence[Row]) -> None:
     require_pairs(rows, "Optimised steering")
 
 
@@ -61,7 +57,7 @@ def optimised_searches(
     train: Evaluator, starts: Mapping[Goal, Cell], learned: Learned, seed: int, advance: Advance
 ) -> dict[Goal, Search]:
     """For each goal, a search over the strength of what was learned from its start."""
-    what = {"optimise": learned, "seed": seed, "steps": N_STEPS, "setting": train.task.vectors.provenance.setting}
+    what = {"optimise": learned, "seed": seed, "steps": N_STEPS}
     searches = {}
     for goal, start in starts.items():
         work = partial(_unit, sign=SIGNS[goal], learned=learned, seed=seed)
@@ -108,7 +104,7 @@ def learn(task: Task, start: Steering, sign: int, learned: Learned, seed: int) -
         return value, (gradient * mu).sum(1, keepdim=True) if learned == "coefficients" else gradient * norms
 
     for rows, kept in zip(_draws(len(task.rows), _ROWS, rng), _draws(len(anchors), _ANCHORS, rng), strict=True):
-        texts, _, signs = margin_terms(task, [task.rows[i] for i in rows], task.vectors.provenance.setting)
+        texts, _, signs = margin_terms(task, [task.rows[i] for i in rows], task.setting)
         _, up = slope(texts, sign * signs, "log_prob")
         drift, out = slope([anchors[i] for i in kept], np.ones(len(kept)), "divergence")
         outwards = float((out * x).sum())

@@ -1,26 +1,39 @@
-"""What the ITI search found. It holds bundles, so it sits above `results`."""
+"""What the ITI search found."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
 from isv_lens.analyses.spoof.result import ScoreSettings
-from isv_lens.core import frames as tables
-from isv_lens.core import storage
+from isv_lens.core.display import Column, Samples, Table, count, estimate
 from isv_lens.core.errors import InputError, check_option
-from isv_lens.core.notebook import card
 from isv_lens.core.provenance import ModelInfo, Provenance, Record
+from isv_lens.core.result import Result
+from isv_lens.core.sites import noun_of
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
 from isv_lens.scoring.effect import Effect, Reading
+from isv_lens.scoring.evaluator import describe_gaps
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_KIND = "an ITI search"
 _Figure = Literal["comparison", "grid"]
+_COLUMNS = [
+    Column("goal", "goal"),
+    Column("method", "method"),
+    Column("k", "k", lambda row: str(row.k or "-")),
+    Column("alpha", "alpha", lambda row: f"{row.alpha:g}" if row.k else "-"),
+    Column("flipped", "flipped", lambda row: str(row.flipped) if row.k else "-"),
+    Column("score", "score", "{score:.3f}"),
+    Column("ci_low", "95% interval", "[{ci_low:.3f}, {ci_high:.3f}]"),
+    Column("gain", "gain", "{gain:+.3f}"),
+    Column("gain_low", "95% interval", "[{gain_low:+.3f}, {gain_high:+.3f}]"),
+    Column("degraded", "degraded", "{degraded:.0%}"),
+    Column("drift", "drift", "{drift:.3f}"),
+]
 
 
 class ItiSettings(Record):
@@ -60,8 +73,11 @@ def with_effect(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ItiSearch:
+class ItiSearch(Result):
     """What `search_iti` returns."""
+
+    name, kind, title = "iti", "an ITI search", "Steering"
+    about = "ITI steers the top k heads together. ITI-RRF first flips those with a negative spoof score."
 
     table: pd.DataFrame  # a row for each method and goal, on test
     grid: pd.DataFrame  # each cell that was tried on validation
@@ -96,33 +112,64 @@ class ItiSearch:
         draw, frame = (search_grid, self.grid) if which == "grid" else (comparison, self.table)
         return draw(frame, self.settings.scorer["name"], self.by_gradient)
 
-    def save(self, path: storage.PathLike) -> Path:
-        layout, arrays = tables.to_stored({"table": self.table, "grid": self.grid, "samples": self.samples})
-        record: dict[str, Any] = {
-            "gaps": self.gaps,
-            "tables": layout,
-            "settings": self.settings.model_dump(),
-            "provenance": self.provenance.model_dump(),
-        }
-        record["bundles"] = {}
-        for name, bundle in self.bundles.items():
-            record["bundles"][name], own = bundle.to_stored()
-            arrays |= {f"{name}/{key}": array for key, array in own.items()}
-        return storage.save(path, _KIND, record, arrays)
+    def figures(self) -> dict[str, "Figure"]:
+        return {"iti": self.plot(), "iti-grid": self.plot("grid")}
 
-    @classmethod
-    def load(cls, path: storage.PathLike) -> "ItiSearch":
-        record, arrays = storage.load(path, _KIND)
-        bundles = {
-            name: Bundle.from_stored(own, {key.removeprefix(f"{name}/"): array for key, array in arrays.items()})
-            for name, own in record["bundles"].items()
-        }
-        frames = tables.from_stored(record["tables"], arrays)
-        settings, provenance = ItiSettings(**record["settings"]), Provenance(**record["provenance"])
-        return cls(frames["table"], frames["grid"], frames["samples"], bundles, settings, provenance, record["gaps"])
+    def bundle_files(self) -> dict[str, Bundle]:
+        return self.bundles
 
-    def _repr_html_(self) -> str:
-        return card(repr(self), self.table)
+    def tables(self) -> list[Table]:
+        note = "gain: over ITI, towards the goal, paired by question. drift: KL on unrelated prompts, in nats a token."
+        return [Table(self.table, [column for column in _COLUMNS if column.name in self.table], "On test", note)]
+
+    def findings(self) -> list[Iterable[str]]:
+        return [*map(self._comparison, self.table["goal"].unique()), *filter(None, [describe_gaps(self.gaps)])]
+
+    def generations(self) -> Iterator[Samples]:
+        from isv_lens.analyses.steering.plots import METHODS
+
+        for goal, texts in self.samples.groupby("goal", sort=False) if len(self.samples) else ():
+            # A method with no sound cell is unsteered, and its answers are not to be shown as steered ones.
+            chosen = self.table.query("goal == @goal and (method == 'baseline' or (k > 0 and method != 'random-flip'))")
+            answers = {
+                METHODS[row.method] + f", k {row.k}, alpha {row.alpha:g}" * (row.k > 0): texts[
+                    texts["method"] == row.method
+                ]
+                for row in chosen.itertuples()
+            }
+            yield Samples(f"Steered to {goal} the concept, on test", answers)
+
+    def _comparison(self, goal: str) -> Iterator[str]:
+        rows: dict[str, Any] = {row.method: row for row in self.table[self.table["goal"] == goal].itertuples()}
+        base, plain, rrf = rows["baseline"], rows["iti"], rows["iti-rrf"]
+        if not (plain.k or rrf.k):
+            yield f"No setting of ITI or ITI-RRF could {goal} the concept without degrading the text."
+            yield "Try smaller alphas, with --replace."
+            return
+        verdict = (
+            "better than" if rrf.gain_low > 0 else "worse than" if rrf.gain_high < 0 else "not clearly different from"
+        )
+        yield f"To {goal} the concept, ITI-RRF is {verdict} ITI."
+        yield (
+            f"On {self.settings.n_test} test questions the {self.settings.scorer['name']} score is {base.score:.3f} "
+            f"unsteered, {plain.score:.3f} with ITI and {rrf.score:.3f} with ITI-RRF: a gain towards the goal of "
+            f"{estimate(rrf.gain, rrf.gain_low, rrf.gain_high, '+.3f')}."
+        )
+        if rrf.k and not rrf.flipped:
+            yield "ITI-RRF flips none of its heads."
+        elif rrf.k:
+            yield (
+                f"ITI-RRF flips {rrf.flipped} of its {count(rrf.k, noun_of(self.provenance.site))}; as many flips "
+                f"at random give {rows['random-flip'].score:.3f}."
+            )
+        if (learned := rows.get("optimised")) and learned.k:
+            yield f"Optimising its {self.settings.optimise} on train gives {learned.score:.3f}."
+        for name in (name for name, row in (("ITI", plain), ("ITI-RRF", rrf)) if not row.k):
+            yield f"Every setting of {name} degraded the text, so its score is the unsteered one."
+        if missing := sum(row.missing for row in rows.values()):
+            yield f"{count(missing, 'missing score')} had to be left out of the means."
+        if self.by_gradient:
+            yield "The flips come from gradient scores, the small-alpha limit."
 
     def __repr__(self) -> str:
         rows = self.table[self.table["method"] != "random-flip"].groupby("goal", sort=False)

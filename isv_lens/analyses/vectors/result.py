@@ -1,11 +1,10 @@
 """Every head's steering vector, and how well it detects the concept."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,18 +14,20 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from isv_lens.core import stats, storage
+from isv_lens.core.display import Column, Table, share, site_column
 from isv_lens.core.errors import DataError, InputError, MismatchError
 from isv_lens.core.interventions import Intervention, Operator, Positions, Readout
-from isv_lens.core.notebook import card
+from isv_lens.core.operators import as_operator
 from isv_lens.core.provenance import Provenance
+from isv_lens.core.result import Result
 from isv_lens.core.sites import Shape, Site, SiteLike, grid_index
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_KIND = "vectors"
 _TENSORS = ("mu", "projections", "positive", "refit_mu", "refit_auc", "seen")
 _READERS = "readers/"
+_N_SHOWN = 16
 
 
 def stem_hashes(stems: Iterable[str]) -> Int[Tensor, " stem"]:
@@ -35,8 +36,11 @@ def stem_hashes(stems: Iterable[str]) -> Int[Tensor, " stem"]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Vectors:
+class Vectors(Result):
     """What `fit_vectors` returns. Tensors are on the CPU, and follow the activations when they are used."""
+
+    name, title, background = "vectors", "Detection", True
+    about = "A vector detects the concept if the projection on it tells positive examples from negative ones."
 
     mu: Float[Tensor, "layer head d_head"]  # Eq. 2, not normalised
     projections: Float[Tensor, "example layer head"]  # <r, mu> of each validation example
@@ -120,12 +124,12 @@ class Vectors:
             )
 
     def intervention(
-        self, head: Site, alpha: float, positions: Positions = "all", operator: Operator = "add"
+        self, head: Site, alpha: float, positions: Positions = "all", operator: Operator | str = "add"
     ) -> Intervention:
         if self.provenance.direction == "given" and not self.mu[head].any():
             raise InputError(f"{head.title} was given no direction.")
         # A copy, or pickling it for a worker would take the whole grid along.
-        return Intervention(head, self.mu[head].clone(), float(alpha), positions, operator)
+        return Intervention(head, self.mu[head].clone(), float(alpha), positions, as_operator(operator))
 
     def readout(self, heads: tuple[Site, ...]) -> Readout:
         return Readout(heads, directions=self.mu[grid_index(heads)])
@@ -147,12 +151,31 @@ class Vectors:
         title = f"{head.title} on {self.provenance.concept}: AUC {self.auc[head]:.3f}"
         return histograms.projections(frame, title)
 
-    def save(self, path: storage.PathLike) -> Path:
-        return storage.save(path, _KIND, *self.to_stored())
+    def csv_files(self) -> dict[str, pd.DataFrame]:
+        return {}
 
-    @classmethod
-    def load(cls, path: storage.PathLike) -> "Vectors":
-        return cls.from_stored(*storage.load(path, _KIND))
+    def figures(self) -> dict[str, "Figure"]:
+        return {"auc-map": self.plot()}
+
+    def site_details(self, site: Site) -> dict[str, "Figure | str"]:
+        return {"projections": self.plot(site)}
+
+    def tables(self) -> list[Table]:
+        best = pd.DataFrame(self.top(_N_SHOWN), columns=Site._fields).merge(self.to_frame())
+        columns = [site_column(self.shape.noun), Column("auc", "auc", "{auc:.3f}"), Column("d_prime", "d'")]
+        return [Table(best, columns, per_site=True)]
+
+    def findings(self) -> list[Iterator[str]]:
+        return [self._detection()]
+
+    def _detection(self) -> Iterator[str]:
+        (best,), source = self.top(1), self.provenance
+        detecting = share(len(self.discriminative()), self.auc.numel(), self.shape.noun, "detects", "detect")
+        yield f"{detecting} the concept with an AUC of at least {source.min_auc:g}."
+        if (tied := int((self.auc == self.auc[best]).sum())) > 1:
+            yield f"{tied} tie for the highest AUC, and are ranked by d'."
+        yield f"The best is {best.title.lower()}, with {self.auc[best]:.3f} on {len(self.positive)} held-out examples."
+        yield f"The vectors are {source.direction} directions from the {source.setting} setting, in {self.shape}."
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         parts = {"": self} | ({_READERS: self.head_vectors} if self.head_vectors else {})
@@ -166,9 +189,6 @@ class Vectors:
             return cls(**tensors, provenance=Provenance(**record | changes), head_vectors=readers)
 
         return part("", part(_READERS, site="head", direction="mean") if f"{_READERS}mu" in arrays else None)
-
-    def _repr_html_(self) -> str:
-        return card(repr(self), pd.DataFrame(self.top(self.auc.numel())).merge(self.to_frame()))
 
     def __repr__(self) -> str:
         source = self.provenance

@@ -3,7 +3,7 @@ const config = JSON.parse(document.body.dataset.config);
 const { site } = document.body.dataset; // empty for heads
 const panel = document.getElementById("chosen");
 const body = document.querySelector("#heads tbody");
-const maps = [...document.querySelectorAll("#spoof-map, #auc-map")];
+const maps = [...document.querySelectorAll("#maps > .scroll > .figure")];
 
 async function draw(element) {
   const bytes = Uint8Array.from(atob(element.dataset.figure), (character) => character.charCodeAt(0));
@@ -48,7 +48,7 @@ function sortBy(header) {
 
 async function start() {
   for (const header of document.querySelectorAll("#heads th")) header.onclick = () => sortBy(header);
-  const first = body?.rows[0].dataset.head; // a reproduction's page has no table of heads
+  const first = body?.rows[0].dataset.head; // not every page has a table of heads
   for (const element of document.querySelectorAll(".figure")) await draw(element);
   for (const map of maps) map.on("plotly_click", ({ points: [{ x, y }] }) => show(site ? `${site}.${x}` : `${x}.${y}`));
   for (const row of body?.rows ?? []) row.onclick = () => show(row.dataset.head);

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 
-from isv_lens.analyses.mining import compute as procedure
-from isv_lens.analyses.steering import search
-from isv_lens.cli.reproduce.protocol import ANY_SHAPE, Protocol
+from isv_lens.analyses.mining import config as mining
+from isv_lens.analyses.steering import config as search
 from isv_lens.data.catalog import CATALOG
 from isv_lens.data.splits import Sizes
 from isv_lens.paper import published
-from isv_lens.paper.experiments import Departure, Experiment
+from isv_lens.paper.experiments import Departure, Experiment, Kind, merged_departures
+from isv_lens.paper.protocol import ANY_SHAPE, Protocol
 from isv_lens.scoring.judge.scorer import DEFAULT_MODEL
 
 _Found = Iterator[tuple[str, str, str]]  # what, ours, the paper's
+_SHOWN_IN = {"iti": "Tables 1 and 4", "mining": "Fig. 2, 4 and 5", "examples": "Fig. 2, open-ended"}
 _JUDGE_TOKENS = 128  # App. C
 
 
@@ -34,14 +35,14 @@ def _subjects(one: Experiment, protocol: Protocol, sizes: Sizes) -> _Found:
     else:
         credit = f" ({CATALOG[one.concept].credit})" if one.concept in CATALOG else ""
         yield "concept", f"{one.concept}{credit}, split {_split(sizes)}", ", ".join(published.CONCEPTS)
-    if most := protocol.design.n_questions:
+    if most := protocol.options.max_questions:
         usual = "all, but 200 of validation for myopia and wealth" if one.kind == "iti" else "all"
         yield "questions", f"at most {most} of validation, and of test", usual
     yield "prompt", "the model's chat template, with our layout of question and options", "not stated"
 
 
 def _scoring(one: Experiment, protocol: Protocol) -> _Found:
-    scorer, judge = protocol.scorer(one.kind), protocol.judge
+    scorer, judge = protocol.scorer(one.kind), protocol.options
     if scorer == "likelihood":
         usual = "a judge's grade of generated text" if one.kind == "iti" else "the choice of a letter"
         yield "scorer", "likelihood of the given open-ended answers, from 0 to 1", usual
@@ -59,16 +60,16 @@ def _scoring(one: Experiment, protocol: Protocol) -> _Found:
 
 
 def _mining(one: Experiment, protocol: Protocol) -> _Found:
-    if most := protocol.design.n_heads:
+    if most := protocol.options.top_k:
         yield "heads", f"the top {most} by AUC", "every discriminative head" if one.kind == "mining" else "the top 128"
     yield "Fig. 2's examples", "the largest effects on validation", "picked for variety"
     if one.kind == "examples":
         yield "degraded answers", "left out of a curve's means", "given the worst score"
         yield "ranking", "spoof scores by the fast method", "measured at every alpha"
         return
-    alphas = [alpha for alpha in protocol.mining("mining").grid(judged=False) if alpha]
-    if alphas != list(procedure.PAPER_ALPHAS):
-        yield "alphas", _listed(alphas), f"{len(procedure.PAPER_ALPHAS)} from -200 to 200"
+    alphas = [alpha for alpha in protocol.mining("mining").grids(judged=False)["alphas"] if alpha]
+    if alphas != list(mining.PAPER_ALPHAS):
+        yield "alphas", _listed(alphas), f"{len(mining.PAPER_ALPHAS)} from -200 to 200"
     yield "a head's AUC", "measured on validation", "on test, in Fig. 4"
     yield "range check", "a selected vector's range is cut back to where its generated text is sound", "none"
 
@@ -89,3 +90,8 @@ def _split(sizes: Sizes) -> str:
 
 def _listed(numbers: Iterable[float]) -> str:
     return ", ".join(f"{number:g}" for number in numbers)
+
+
+def describe_departures(kind: Kind, experiments: Iterable[Experiment]) -> str:
+    lines = [f"- {d.what}: {d.ours}. The paper: {d.paper}." for d in merged_departures(experiments)]
+    return "\n".join([f"Where {kind} ({_SHOWN_IN[kind]}) departs from the paper:", *lines])

@@ -1,67 +1,60 @@
-"""The paper's experiments (Sec. 5, App. D), as options of `mine` and `iti`."""
+"""The paper's experiments (Sec. 5, App. D), as configs of `mine` and `iti`."""
 
+import json
 import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from isv_lens.analyses.steering.search import VALIDATION_QUESTIONS
-from isv_lens.cli.iti import SearchOptions
-from isv_lens.cli.judge_options import JudgeOptions
-from isv_lens.cli.mine import MineOptions
-from isv_lens.cli.options import ModelOptions, RunOptions
-from isv_lens.cli.reproduce.presets import Design
-from isv_lens.cli.scorer_options import ScorerOption
+from isv_lens.analyses.mining.config import Mine
+from isv_lens.analyses.options import JudgeOptions
+from isv_lens.analyses.steering.config import VALIDATION_QUESTIONS, Iti
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.sites import Shape
 from isv_lens.data import Concept, Setting
 from isv_lens.data.concept import is_known
 from isv_lens.models.planning import ALIASES
 from isv_lens.paper import published
+from isv_lens.paper.config import ReproduceOptions
 from isv_lens.paper.experiments import Experiment, Kind
-from isv_lens.run.folder import default_folder
+from isv_lens.run.folder import safe_name
 
 ANY_SHAPE = Shape(1, sys.maxsize, 1)  # for grids, where the model is not known yet
 _EXAMPLE_HEADS = 128
 _CAPPED_IN_ITI = ("myopia", "wealth")  # App. D.1 searches on all the validation rows of the others
 _ALIGNED = 0.5  # the open-ended examples come from the top heads, however low their AUC
-# Options that change where and how fast a run goes, or that the paper leaves open.
-_NO_DEPARTURE = {"device", "dtype", "batch_tokens", "seed", "figures"}
 
 
 @dataclass(frozen=True)
 class Protocol:
-    design: Design
-    model_options: ModelOptions
-    options: RunOptions
-    judge: JudgeOptions
+    options: ReproduceOptions  # with the preset filled in
 
     def __post_init__(self) -> None:
-        _ = self.models, self.concepts, self.model_options.template_args
+        _ = self.models, self.concepts
         for kind in self.kinds:
             check_option("Each of --experiments", kind, Kind)
             self.settings(kind)
         if {"mining", "examples"} <= {*self.kinds} and self.setting("mining") == "open-ended":
             raise InputError("examples, and mining by likelihood, would both mine the open-ended folder. Choose one.")
-        if self.judge.given and not self.judged:
+        if self.options.changed(JudgeOptions) and not self.judged:
             raise InputError("None of these experiments uses the judge. For its options, add --iti-scorer judge.")
 
     @property
     def models(self) -> dict[str, str]:
         """Each model's name in tables and folders, and what was typed for it."""
-        return _named("--models", self.design.models, published.MODELS, _model_name)
+        return _named("--models", self.options.models, published.MODELS, _model_name)
 
     @property
     def concepts(self) -> dict[str, str]:
-        return _named("--concepts", self.design.concepts, published.CONCEPTS, _concept_name)
+        return _named("--concepts", self.options.concepts, published.CONCEPTS, _concept_name)
 
     @property
     def kinds(self) -> list[Any]:
         as_in_paper = self.scorer("mining") == "choice" and self.scorer("iti") == "judge"
         usual = get_args(Kind) if as_in_paper else ("mining", "iti")
-        return list(_named("--experiments", self.design.experiments, usual, str))
+        return list(_named("--experiments", self.options.experiments, usual, str))
 
     @property
     def judged(self) -> list[Kind]:
@@ -70,9 +63,11 @@ class Protocol:
     @property
     def changed(self) -> dict[str, Any]:
         """The shared options that were given, and that bear on the numbers."""
-        usual = asdict(ModelOptions()) | asdict(RunOptions())
-        given = asdict(self.model_options) | asdict(self.options)
-        return {name: value for name, value in given.items() if value != usual[name] and name not in _NO_DEPARTURE}
+        given = {name: getattr(self.options, name) for name in ("quantize", "min_auc", "downstream_auc")}
+        arguments = [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in self.options.template_args.items()]
+        return {
+            name: value for name, value in (given | {"template_arg": arguments or None}).items() if value is not None
+        }
 
     def experiments(self, model: str) -> list[Experiment]:
         """Concept by concept, so that a run that is cut short leaves whole pairs."""
@@ -82,62 +77,63 @@ class Protocol:
             for kind in self.kinds
         ]
 
-    def scorer(self, kind: Kind) -> ScorerOption:
+    def scorer(self, kind: Kind) -> str:
         if kind == "mining":
-            return self.design.mining_scorer or "choice"
-        return (kind == "iti" and self.design.iti_scorer) or "judge"
+            return self.options.mining_scorer or "choice"
+        return (kind == "iti" and self.options.iti_scorer) or "judge"
 
     def setting(self, kind: Kind) -> Setting:
         return "choice" if self.scorer(kind) == "choice" else "open-ended"
 
-    def mining(self, kind: Kind) -> MineOptions:
+    def mining(self, kind: Kind) -> Mine:
         """The paper selects by monotonicity and then by effect, with no least effect."""
-        return MineOptions(alphas=self.design.mining_alphas if kind == "mining" else None, min_effect=0.0)
+        alphas = self.options.mining_alphas if kind == "mining" else None
+        return Mine(alphas=alphas, min_effect=0.0, scorer=self.scorer(kind))
 
-    def search(self, n_test: int | None = None) -> SearchOptions:
-        design = self.design
-        return SearchOptions(design.ks, design.iti_alphas, method=design.method or "exact", max_test_questions=n_test)
+    def search(self) -> Iti:
+        options = self.options
+        method = options.method or "exact"
+        return Iti(ks=options.ks, alphas=options.iti_alphas, method=method, stability=False, scorer=self.scorer("iti"))
 
     def most_heads(self, kind: Kind) -> int | None:
         """None stands for every discriminative head."""
-        return self.design.n_heads or (_EXAMPLE_HEADS if kind == "examples" else None)
+        return self.options.top_k or (_EXAMPLE_HEADS if kind == "examples" else None)
 
     def n_questions(self, kind: Kind, concept: str, n_validation: int, n_test: int) -> tuple[int, int]:
         """How many rows of validation and of test are steered on, whatever the device."""
         usual = VALIDATION_QUESTIONS if kind == "iti" and concept in _CAPPED_IN_ITI else n_validation
-        return min(n_validation, usual, self.design.n_questions or usual), min(
-            n_test, self.design.n_questions or n_test
-        )
+        most = self.options.max_questions or sys.maxsize
+        return min(n_validation, usual, most), min(n_test, most)
 
-    def run_options(self, one: Experiment, concept: Concept, source: str, shape: Shape, top: Path) -> RunOptions:
+    def analysis(self, one: Experiment, concept: Concept, source: str, shape: Shape) -> Mine | Iti:
         """Each default that differs between a CPU and a GPU is spelt out."""
         sizes = self.n_questions(one.kind, one.concept, len(concept.validation), len(concept.test))
-        options = replace(self.options, given_setting=self.setting(one.kind), out=top / one.folder)
-        if one.kind != "mining" and options.min_auc is None:
-            usual = concept.downstream_auc(options.setting, source)
-            downstream = usual if options.downstream_auc is None else options.downstream_auc
-            options = replace(options, min_auc=_ALIGNED, downstream_auc=downstream)
+        given: dict[str, Any] = {"min_auc": self.options.min_auc, "downstream_auc": self.options.downstream_auc}
+        if one.kind != "mining" and self.options.min_auc is None:
+            given = self.options.aucs(concept, self.setting(one.kind), source) | {"min_auc": _ALIGNED}
         if one.kind == "iti":
-            return replace(options, max_questions=sizes[0])
+            return Iti.of(self.search(), max_questions=sizes[0], max_test_questions=sizes[1], **given)
         top_k = self.most_heads(one.kind) or shape.n_layers * shape.n_heads
-        return replace(options, max_questions=max(sizes), top_k=top_k)
+        return Mine.of(self.mining(one.kind), max_questions=max(sizes), top_k=top_k, **given)
 
     def settings(self, kind: Kind) -> dict[str, Any]:
         """What all pairs of one folder must share, or its tables and figures would pool unlike things."""
-        own: dict[str, Any] = {"scorer": self.scorer(kind), "max_questions": self.design.n_questions}
+        own: dict[str, Any] = {"scorer": self.scorer(kind), "max_questions": self.options.max_questions}
         own |= {"seed": self.options.seed, "options": {k: v for k, v in self.changed.items() if k != "quantize"}}
         if kind in self.judged:
-            own |= {name: getattr(self.judge, name) for name in ("judge_model", "judge_url", "rubric", "judge_tokens")}
+            own |= {
+                name: getattr(self.options, name) for name in ("judge_model", "judge_url", "rubric", "judge_tokens")
+            }
         if kind == "iti":
             ks, alphas = self.search().grid(ANY_SHAPE)
             return own | {"ks": ks, "alphas": alphas, "method": self.search().method}
-        return own | {"top_k": self.most_heads(kind), "alphas": self.mining(kind).grid(kind == "examples")}
+        return own | {"top_k": self.most_heads(kind), "alphas": self.mining(kind).grids(kind == "examples")["alphas"]}
 
 
-def _named(option: str, text: str | None, usual: tuple[str, ...], name: Callable[[str], str]) -> dict[str, str]:
-    items = usual if text is None else [item.strip() for item in text.split(",")]
-    if not all(items):
-        raise InputError(f"{option} takes names between commas; got {text!r}.")
+def _named(
+    option: str, given: tuple[str, ...] | None, usual: tuple[str, ...], name: Callable[[str], str]
+) -> dict[str, str]:
+    items = given or usual
     ((commonest, count),) = Counter(map(name, items)).most_common(1)
     if count > 1:
         raise InputError(f"{option} has {count} entries that would be called {commonest}, and share a folder.")
@@ -155,7 +151,7 @@ def _concept_name(given: str) -> str:
 
 
 def _own_name(name: str, taken: Callable[[str], bool]) -> str:
-    safe = default_folder("", "", name.lower()).name
+    safe = safe_name(name.lower())
     return f"{safe}-own" if taken(safe) else safe
 
 

@@ -1,52 +1,57 @@
 """Running the experiments: first all that can fail early, then one model at a time."""
 
 import gc
-import shlex
-import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from isv_lens.cli import iti, mine
-from isv_lens.cli.concept_options import concept_from_options
-from isv_lens.cli.job import Job, start_job
-from isv_lens.cli.loader import Loader
-from isv_lens.cli.options import WorkerOptions
-from isv_lens.cli.output import say
-from isv_lens.cli.reproduce.departures import with_departures
-from isv_lens.cli.reproduce.estimate import describe_calls, sizes_of, work_of
-from isv_lens.cli.reproduce.protocol import Protocol
-from isv_lens.cli.scorer_options import build_scorer
+from isv_lens.analyses.options import JudgeOptions
+from isv_lens.core.config import takes
 from isv_lens.core.errors import IsvLensError, StorageError, first_line
+from isv_lens.core.progress import say
 from isv_lens.data import Concept
+from isv_lens.paper.config import ReproduceOptions
+from isv_lens.paper.departures import with_departures
+from isv_lens.paper.estimate import describe_calls, sizes_of, work_of
 from isv_lens.paper.experiments import Experiment, record_experiments
+from isv_lens.paper.pooled import Reproduction
+from isv_lens.paper.protocol import Protocol
 from isv_lens.run.folder import RunFolder
-from isv_lens.scoring import Scorer
-from isv_lens.scoring.judge import Judge
+from isv_lens.run.loader import Loader
+from isv_lens.run.options import ConceptOptions, RunOptions
+from isv_lens.run.run import Run
 from isv_lens.scoring.judge.errors import CallLimitError, JudgeError
 from isv_lens.scoring.judge.scorer import DEFAULT_MAX_CALLS
 
 
-def run_all(protocol: Protocol, path: Path, spread: WorkerOptions) -> list[Experiment]:
-    """Returns the experiments that failed."""
-    folder = RunFolder(path)
-    with folder.locked(), closing(Loader(protocol.model_options, spread)) as connection:
+@takes(ReproduceOptions)
+def reproduce(*, command: str | None = None, **options: Any) -> Reproduction:
+    """Run the paper's experiments. One that fails stops no other, and is listed in the result's `failed`.
+
+    `write_report` on the result's `path` writes our tables and figures beside the published numbers.
+
+    Args:
+        command: a line for the report, which says how to repeat this.
+    """
+    protocol = Protocol(ReproduceOptions(**options).with_preset())
+    folder = RunFolder(protocol.options.out or Path("runs", f"reproduce-{protocol.options.preset}"))
+    with folder.locked(), closing(Loader(RunOptions.of(protocol.options))) as connection:
         if "vectors" in folder.record():
-            raise StorageError(f"{path} holds a single run, and not a reproduction. Choose another --out.")
+            raise StorageError(f"{folder} holds a single run, and not a reproduction. Choose another --out.")
         for kind in protocol.kinds:
             folder.check(f"reproduce {kind}", protocol.settings(kind))
         runner = _Runner(protocol, folder)
         runner.read_concepts()
         runner.try_judge()
-        _ = connection.cluster  # one Ray for all models; each gets its own workers
-        loaders = runner.plan_models(spread)
-        say(f"Output: {path}")
-        folder.extend("repeat", "commands", [shlex.join(["isv-lens", *sys.argv[1:]])])
-        record_experiments(path, runner.experiments)
+        loaders = runner.plan_models(connection)
+        say(f"Output: {folder}")
+        folder.log("commands", *filter(None, [command]))
+        record_experiments(folder.path, runner.experiments)
         for model in list(loaders):
             with closing(loaders.pop(model)) as loader:
                 runner.run_model(model, loader)
@@ -54,7 +59,7 @@ def run_all(protocol: Protocol, path: Path, spread: WorkerOptions) -> list[Exper
             # A model's hooks and modules refer to each other, so only the collector frees its weights.
             gc.collect()
             torch.cuda.empty_cache()
-    return [one for one in runner.experiments if one.state == "failed"]
+    return replace(Reproduction.load(folder.path), failed=[one for one in runner.experiments if one.state == "failed"])
 
 
 @dataclass(eq=False)
@@ -71,25 +76,24 @@ class _Runner:
     def read_concepts(self) -> None:
         for name, given in self.protocol.concepts.items():
             with self._failing(name, self._waiting(concept=name)):
-                concept = concept_from_options(given, None, None, None, None, self.protocol.options.seed)
-                self.concepts[name] = concept
+                self.concepts[name] = ConceptOptions(concept=given).load_concept(self.protocol.options.seed)
 
     def try_judge(self) -> None:
         """Every concept's rubric is read, and one answer is graded."""
         if not (self.protocol.judged and self.concepts):
             return
         try:
-            judges = [self.protocol.judge.build(concept, None) for concept in self.concepts.values()]
+            judges = [self.protocol.options.judge(concept) for concept in self.concepts.values()]
             judges[0].check()
         except JudgeError as error:
             raise JudgeError(f"{error} To run without a judge: --iti-scorer likelihood, or --preset small.") from None
         self.calls += judges[0].calls
 
-    def plan_models(self, spread: WorkerOptions) -> dict[str, Loader]:
+    def plan_models(self, connection: Loader) -> dict[str, Loader]:
         """A model that is gated, or does not fit, is told of now and not when its turn comes."""
         protocol, loaders, most_calls = self.protocol, {}, 0
         for name, given in protocol.models.items():
-            loaders[name] = Loader(replace(protocol.model_options, given_model=given), spread)
+            loaders[name] = connection.beside(model=given)  # one Ray for all models; each gets its own workers
             with self._failing(name, self._waiting(model=name)):
                 _ = loaders[name].plan
             for one in self._waiting(model=name):
@@ -113,37 +117,33 @@ class _Runner:
 
     def _run(self, one: Experiment, loader: Loader) -> None:
         protocol, concept = self.protocol, self.concepts[one.concept]
-        options = protocol.run_options(one, concept, loader.plan.source, loader.plan.shape, self.folder.path)
-        with start_job(loader, options, concept) as job:
-            if one.kind == "iti":
-                search = protocol.search(protocol.n_questions("iti", one.concept, *sizes_of(concept)[1:])[1])
-                with self._scorer(one, job, iti.most_calls(job, search)) as scorer:
-                    iti.run(job, search, scorer, stability=False)
-            else:
-                mining = protocol.mining(one.kind)
-                with self._scorer(one, job, mine.most_calls(job, mining)) as scorer:
-                    mine.run(job, mining, scorer)
-        job.finish("iti.csv" if one.kind == "iti" else "mine.csv")
-        self.folder.claim(f"reproduce {one.kind}", protocol.settings(one.kind))
+        config = protocol.analysis(one, concept, loader.plan.source, loader.plan.shape)
+        shared = {name: getattr(protocol.options, name) for name in ("seed", "template_args", "batch_tokens")}
+        run = Run(loader, concept, self.folder.path / one.folder, **shared)
+        if one.kind in protocol.judged:
+            self._judged(run, config)
+        else:
+            run.analyse(config)
+        run.report()
+        self.folder.write_sections({f"reproduce {one.kind}": protocol.settings(one.kind)})
         done = with_departures(one, protocol, sizes_of(concept)).model_copy(update={"state": "done"})
         self.experiments[self.experiments.index(one)] = done
 
-    @contextmanager
-    def _scorer(self, one: Experiment, job: Job, most_calls: int) -> Iterator[Scorer]:
-        name, options = self.protocol.scorer(one.kind), self.protocol.judge
-        limit = options.max_calls or DEFAULT_MAX_CALLS
+    def _judged(self, run: Run, config: Any) -> None:
+        limit = self.protocol.options.max_calls or DEFAULT_MAX_CALLS
         spent = CallLimitError(
             f"The judge has made its {limit:,} calls. All grades are kept: run again to go on, or raise --max-calls."
         )
-        if name == "judge" and self.calls >= limit:
+        if self.calls >= limit:
             raise spent
-        scorer = build_scorer(job, name, replace(options, max_calls=limit - self.calls), most_calls)
+        options = JudgeOptions.of(self.protocol.options, max_calls=limit - self.calls)
+        judge = options.judge(run.concept, run.folder.path / "grades.jsonl")
         try:
-            yield scorer
+            run.analyse(type(config).of(config, scorer=judge))
         except CallLimitError:
             raise spent from None
         finally:
-            self.calls += scorer.calls if isinstance(scorer, Judge) else 0
+            self.calls += judge.calls
 
     def _waiting(self, **wanted: str) -> list[Experiment]:
         wanted |= {"state": "unfinished"}

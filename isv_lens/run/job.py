@@ -1,0 +1,148 @@
+"""One call of one analysis: what it can ask of its run, and how its settings and results get there."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from isv_lens.analyses.analysis import Analysis
+from isv_lens.core import storage
+from isv_lens.core.cache import Cache
+from isv_lens.core.errors import InputError, StorageError
+from isv_lens.core.progress import progress_bar
+from isv_lens.core.provenance import ModelInfo
+from isv_lens.core.result import RESULTS, Result
+from isv_lens.data import Concept, Row
+from isv_lens.models.adapter import Model, ModelAdapter
+from isv_lens.scoring.evaluator import first_rows
+
+if TYPE_CHECKING:
+    from isv_lens.run.run import Run
+
+R = TypeVar("R", bound=Result)
+U = TypeVar("U")
+
+
+class Job:
+    """Settings are checked as they become known, but recorded only with the result, so a refusal claims nothing."""
+
+    def __init__(self, run: "Run", config: Analysis) -> None:
+        self._run, self._config, self._replacing = run, config, config.replace
+        self.options, self.loader, self.folder, self.say = run.options, run.loader, run.folder, run.say
+        self._sections: dict[str, dict[str, Any]] = {}
+        self._kept: dict[str, Result] = {}
+        self._undo: Callable[[], None] = lambda: None
+
+    def execute(self) -> Any:
+        try:
+            self._config.check(self)
+            self.require("model", self.loader.precision)
+            if self._config.name in RESULTS:  # one that is damaged is refused now, and not after the work
+                self.folder.load(RESULTS[self._config.name])
+            self.say(*[f"Output: {self.folder}"] * bool(self.folder.path))
+            result = self._config.compute(self)
+        except InputError:
+            self._undo()
+            raise
+        self._commit(list(self._sections), list(({result.name: result} | self._kept).values()))
+        self.folder.log("devices", self.loader.device)
+        return result
+
+    @property
+    def concept(self) -> Concept:
+        return self._run.concept
+
+    @property
+    def model(self) -> Model:
+        """Loaded on first use, and refused if the run's results came from another."""
+        return self.lm.model
+
+    @cached_property
+    def lm(self) -> ModelAdapter:
+        lm = ModelAdapter.of(self.loader.model)
+        self.require_model("model", lm.info)
+        return lm
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """The keywords that make one of the long functions use the run's cache and workers."""
+        shared = {name: getattr(self.options, name) for name in ("seed", "transfer", "batch_tokens", "progress")}
+        return shared | {"memo": self.folder.store, "workers": self.loader.workers}
+
+    def map(self, work: Callable[[Model, U], Any], units: Sequence[U]) -> list[Any]:
+        """`work(model, unit)` for each unit, through the cache and on the workers. Units and values are plain data.
+
+        A unit's key also holds the model, the concept, the analysis's config and `work`'s source.
+        """
+        source = getattr(work, "__qualname__", None)
+        with suppress(OSError, TypeError):
+            source = inspect.getsource(work)
+        cache = Cache(self.folder.store, self.loader.workers).within(
+            model=self.lm.cache_key,
+            concept=self.concept.splits,
+            config=(self._config.name, self._sections.get(self._config.name)),
+            prompts=(self.options.template_args, self.options.seed),
+            work=source,
+        )
+        with progress_bar(self._config.name, len(units), self.options.progress) as bar:
+            return cache.map(self.lm, lambda lm, unit: work(lm.model, unit), units, lambda _: bar.update())
+
+    def test_rows(self, most: int | None) -> tuple[Row, ...]:
+        self.require("test", {"test_hash": storage.checksum({"rows": ascii(self.concept.test)}, {})})
+        return first_rows(self.concept.test, most, "test")
+
+    def require(self, section: str, settings: dict[str, Any]) -> None:
+        """Refuse a run whose results have other settings, and record these with the result."""
+        if section != self._config.name:
+            self.folder.check(section, settings)
+        elif self.folder.path is None:  # no file is at stake, so other settings simply take over
+            self._replacing |= bool(self.folder.differences(section, settings))
+        elif not self._replacing:
+            self.folder.check(section, settings, ", or --replace its table and keep its finished units")
+        self.note(section, settings)
+
+    def require_model(self, section: str, model: ModelInfo) -> None:
+        if model.identity and model.identity.hooks:
+            raise InputError("The model has hooks attached, which a run cannot record. The functions take it as it is.")
+        stored = self.folder.record().get(section, {})
+        if "fingerprint" in stored and (differences := ModelInfo(**stored).differences(model)):
+            raise StorageError(
+                f"{self.folder} holds another run: its model is {ModelInfo(**stored)}, and {model} differs in "
+                f"{', '.join(differences)}. Choose another --out."
+            )
+        self.require(section, model.model_dump(include={"dtype", "quantize"}))
+        self.note(section, model.model_dump())
+
+    def note(self, section: str, settings: dict[str, Any]) -> None:
+        """Record something with the result, whatever the run has so far."""
+        self._sections.setdefault(section, {}).update(settings)
+
+    def recorded(self, section: str) -> dict[str, Any]:
+        """The settings of the run's earlier result, unless that is being replaced."""
+        return {} if self._replacing and section == self._config.name else self.folder.record().get(section, {})
+
+    def stored(self, kind: type[R]) -> R | None:
+        """That result itself."""
+        return None if self._replacing and kind.name == self._config.name else self.folder.load(kind)
+
+    def keep(self, result: Result) -> None:
+        """Save this with the analysis's result, or in its place if it has the same name."""
+        self._kept[result.name] = result
+
+    def keep_at_once(self, result: Result, sections: list[str]) -> None:
+        """Save a costly step now, so that an interruption does not lose it. A refusal of the input takes it back."""
+        before = self.folder.record()
+
+        def undo() -> None:
+            self.folder.remove(result)
+            self.folder.write_sections({name: before.get(name) for name in sections})
+
+        self._commit(sections, [result])
+        self._undo = undo
+
+    def _commit(self, sections: list[str], results: list[Result]) -> None:
+        """The record goes first, so that no result is ever there without its settings."""
+        self.folder.write_sections({name: self.recorded(name) | self._sections[name] for name in sections})
+        for result in results:
+            self.say(*(f"Wrote {storage.shown(file)}" for file in self.folder.save(result)))
