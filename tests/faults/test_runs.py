@@ -169,14 +169,14 @@ def test_a_refusal_claims_nothing(run, known, split):
 
 
 def test_nothing_made_to_be_shared_names_a_folder(run, cases, tmp_path):
-    model = shutil.copytree(cases("llama").folder, tmp_path / "alice" / "secret-project" / "m")
+    model = shutil.copytree(cases("llama").folder, tmp_path / "ottoline" / "secret-project" / "m")
     isv.save_rows(isv.load_rows(tiny.rows()[:30]), concept := model.parent / "few.jsonl")
     line = ["--model", model, "--concept", concept, "--min-auc", 0.3, f"--out={model.parent}/out"]
     assert run(*ITI, *line, "--figures", "html").code == 0
     assert run("export", "--bundle", model.parent / "out/bundles/iti-promote", "--out", "shared").code == 0
     files = contents("shared") | contents(model.parent / "out")
     assert len(files) > 10
-    assert [file.name for file, content in files.items() if b"secret-project" in content or b"alice" in content] == []
+    assert [file.name for file, content in files.items() if b"secret-project" in content or b"ottoline" in content] == []
 
 
 def test_generate_takes_a_bundle_that_ablates_or_clamps(run, known):
