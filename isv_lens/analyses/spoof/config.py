@@ -50,6 +50,7 @@ class Spoof(OnHeads):
     method: Method = option("fast", METHODS)
     alphas: Numbers | None = option(None, "Steering strengths, as in -4,-2,0,2,4.", shown="-10..10")
     stability: bool = option(True, "Check each head's sign under refits on resampled train rows.")
+    extras: bool = option(True, "Also measure near_zero and behaviour. Without them, no head reverses.")
 
     def check(self, job: "Job") -> None:
         settings = self._settings(job)
@@ -73,9 +74,9 @@ class Spoof(OnHeads):
         job.say(
             f"Scoring {len(every)} {vectors.shape.noun}s on {response.settings(self.method).n_questions} questions, "
             f"against {len(vectors.readers.discriminative(least))} heads with AUC >= {least:g}",
-            f"Work: {response.describe_work(every, self.method, self.stability)}",
+            f"Work: {response.describe_work(every, self.method, self.stability, self.extras)}",
         )
-        scores = response.spoof_scores(every, self.method, stability=self.stability)
+        scores = response.spoof_scores(every, self.method, stability=self.stability, extras=self.extras)
         if joins:
             job.note("spoof", self._settings(job))
             job.keep(scores)
@@ -87,6 +88,7 @@ class Spoof(OnHeads):
         return {
             "method": self.method,
             "stability": self.stability,
+            "extras": self.extras,
             "alphas": [] if self.method == "gradient" else self._alphas(),
             "n_questions": len(questions(self.validation(job), self.setting)),
             "downstream_auc": self.thresholds(job)["downstream_auc"],
