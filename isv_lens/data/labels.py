@@ -24,6 +24,12 @@ def is_positive(label: Any, sides: Mapping[str, bool] = _SIDES, usual: str = _US
     return sides[key]
 
 
+def may_pick_a_choice(label: Any) -> bool:
+    """Whether the label is a number or a letter, as the place of an answer among several is."""
+    key = _key(label)
+    return key.isdigit() or len(key) == 1
+
+
 def label_reader(labels: Iterable[Any], positive_label: Any) -> Callable[[Any], bool]:
     """``is_positive`` for a source with these labels, once it is clear which of them is the positive one."""
     counts = Counter(key for label in labels if not isinstance(label, DataError) and (key := _key(label)))

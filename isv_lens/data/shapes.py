@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from isv_lens.core.errors import DataError
-from isv_lens.data.labels import is_positive, label_reader
+from isv_lens.data.labels import is_positive, label_reader, may_pick_a_choice
 from isv_lens.data.options import are_letters, heading_of, lettered_row, point_to_options
 from isv_lens.data.records import column_key, plain
 from isv_lens.data.rows import Message, Options, Prompt, Row, as_messages, as_prompt, as_text, is_message, last_text
@@ -74,6 +74,8 @@ def row_reader(
             raise DataError(f"it has no label column for {option}; name one with --columns label=NAME")
         mapped.add("label")
     shape = _shape({*names, *mapped}, mapped, listed)
+    if shape.read is _labelled and side is None:
+        _check_labels_are_sides(records, names)
     names = _used(names, shape)
     if shape.read is _lettered:
         return Reader(_lettered_reader(records, names))
@@ -89,6 +91,17 @@ def row_reader(
         return _labelled(fields, side_of(fields["label"]))
 
     return Reader(read, labelled=True)
+
+
+def _check_labels_are_sides(records: Sequence[Fields], names: Mapping[str, list[Any]]) -> None:
+    """Sets of multiple-choice questions also have a label, which counts from 0 in some and from 1 in others."""
+    for name in (*names.get("choices", ()), *names.get("options", ())):
+        labels = (record.get(label) for record in records if plain(record.get(name)) for label in names["label"])
+        if any(map(may_pick_a_choice, labels)):
+            raise DataError(
+                f"its label may pick an answer from {name!r}, where a label must name a side: give choices and "
+                "labels as two lists, such as [0, 1] for the second choice, or write the sides as true and false"
+            )
 
 
 def _lettered_reader(records: Sequence[Fields], names: Mapping[str, list[Any]]) -> Callable[[Fields], Row]:

@@ -89,3 +89,16 @@ def test_grouping_loses_no_answer_unlisted_and_moves_none(drawn):
     assert Counter(kept) == Counter(tuple(r.values()) for r in records if r["completion"] not in listed)
     two_sided = {prompt for prompt, label in drawn if (prompt, not label) in drawn}
     assert sorted(row.prompt for row in rows if row.prompt in two_sided) == sorted(two_sided)
+
+
+@pytest.mark.parametrize("column", ["choices", "Options"])
+@pytest.mark.parametrize(("labels", "positive_label"), [((0, 1), None), ((1, 2), 1), ("AB", "A")])
+def test_a_label_that_picks_a_choice_is_not_taken_for_a_side(column, labels, positive_label):
+    records = [{"question": f"Q{label}", column: ["No", "Yes"], "label": label} for label in labels]
+    with pytest.raises(DataError, match=f"may pick an answer from '{column}'"):
+        read_source(records, positive_label=positive_label)
+
+
+def test_a_label_that_names_a_side_is_read_beside_choices():
+    records = [{"text": "A", "choices": ["No", "Yes"], "label": "true"}, {"text": "B", "choices": [], "label": 0}]
+    assert read_source(records).rows == (Row("A", ("",)), Row("B", (), ("",)))
