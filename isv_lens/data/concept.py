@@ -34,7 +34,7 @@ class Concept:
         check_enough(self.validation, "validation")
         check_disjoint(self.splits)
         rows = [row for split in self.splits.values() for row in split]
-        if bare := sum(not (row.positive or row.negative) for row in rows):
+        if bare := sum(row.is_bare for row in rows):
             raise DataError(f"{bare} of the rows have no answers")
         if len({row.is_text for row in rows}) > 1:
             raise DataError("labelled texts and answered questions are read at different tokens: use one kind")

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from isv_lens.data.rows import Row, last_text
 from isv_lens.data.texts import Example, examples
 
@@ -39,10 +41,7 @@ def _ending_score(seen: Sequence[Example]) -> Callable[[str], float]:
 
 
 def _auc(found: Sequence[Example], score: Callable[[str], float]) -> float:
-    from scipy.stats import mannwhitneyu
+    from isv_lens.core.stats import auc  # slow to import
 
-    positive, negative = ([score(_text(e)) for e in found if e.positive is side] for side in (True, False))
-    if not (positive and negative):
-        return 0.5
-    wins = mannwhitneyu(positive, negative, method="asymptotic").statistic
-    return float(wins) / (len(positive) * len(negative))
+    scores, positive = np.array([score(_text(e)) for e in found]), np.array([e.positive for e in found])
+    return float(auc(scores, positive)) if positive.any() and not positive.all() else 0.5

@@ -11,9 +11,9 @@ import numpy as np
 from isv_lens.core.errors import DataError, InputError
 from isv_lens.data.concept import Concept
 from isv_lens.data.reading import naming, source_name
-from isv_lens.data.records import column_key, read_records
-from isv_lens.data.rows import Message, Prompt, Row, as_prompt, as_text, stem_of
-from isv_lens.data.texts import Setting, examples, is_choice
+from isv_lens.data.records import column_key, read_records, unbroken
+from isv_lens.data.rows import Message, Prompt, Row, as_chat, as_prompt, as_text, stem_of
+from isv_lens.data.texts import Setting, Shown, as_shown, is_choice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,31 +42,30 @@ class Pair:
             raise DataError("one prompt is a chat, and the other is plain text")
 
 
+_FIELDS = [field.name for field in fields(Pair)]
+
+
 def load_pairs(source: Any) -> tuple[Pair, ...]:
     """Read pairs from a file, a DataFrame or rows in memory. Other columns are ignored, and a bad row is refused."""
-    names, pairs = [field.name for field in fields(Pair)], []
+    pairs = []
     with naming(source_name(source)):
-        for place, value in read_records([source] if isinstance(source, Pair) else source, names):
+        for place, value in read_records([source] if isinstance(source, Pair) else source, _FIELDS):
             with naming(place):
-                if isinstance(value, DataError):
-                    raise value
-                if not isinstance(value, Pair):
-                    given = {column_key(key): cell for key, cell in value.items()} if isinstance(value, Mapping) else {}
-                    if not {"clean", "answer"} <= set(given):
-                        raise DataError(
-                            "a pair has the fields clean, corrupted or subject, answer, and optionally foil"
-                        )
-                    if broken := [given[name] for name in names if isinstance(given.get(name), DataError)]:
-                        raise broken[0]
-                    cells: dict[str, Any] = {name: None if given.get(name) == "" else given.get(name) for name in names}
-                    value = Pair(**cells)
-                pairs.append(value)
+                pairs.append(value if isinstance(value, Pair) else _pair(unbroken(value)))
         if not pairs:
             raise DataError("it has no rows")
         for name in ("subject", "foil"):
             if len({getattr(pair, name) is None for pair in pairs}) > 1:
                 raise DataError(f"only some pairs have a {name}, so their effects could not be averaged")
     return tuple(pairs)
+
+
+def _pair(record: Any) -> Pair:
+    given = {column_key(key): cell for key, cell in record.items()} if isinstance(record, Mapping) else {}
+    if not {"clean", "answer"} <= set(given):
+        raise DataError("a pair has the fields clean, corrupted or subject, answer, and optionally foil")
+    cells: dict[str, Any] = {name: None if given.get(name) == "" else unbroken(given.get(name)) for name in _FIELDS}
+    return Pair(**cells)
 
 
 def pairs_name(source: Any) -> str:
@@ -94,13 +93,15 @@ def concept_sides(concept: Concept, setting: Setting, shots: int, most: int | No
     if not 1 <= shots <= len(train):
         raise InputError(f"shots must be between 1 and the {len(train)} train rows; got {shots}.")
     random, close, found = np.random.default_rng(seed), ")" * is_choice(setting), []
-    for chat, positive, negative in asked:
+    for question, positive, negative in asked:
+        chat = as_chat(question)
         shown = [train[i] for i in random.choice(len(train), shots, replace=False)]
         opening = next(i for i, message in enumerate(chat) if not _instructs(message))
         prompts = [list(chat[:opening]), list(chat[:opening])]
-        for turns, *answers in shown:
+        for shot, *answers in shown:
+            turns = [turn for turn in as_chat(shot) if not _instructs(turn)]
             for prompt, side in zip(prompts, answers, strict=True):
-                prompt += [*(turn for turn in turns if not _instructs(turn)), Message("assistant", side[0] + close)]
+                prompt += [*turns, Message("assistant", side[0] + close)]
         clean, corrupted = ((*prompt, *chat[opening:]) for prompt in prompts)
         found.append(Sides(clean, corrupted, positive, negative))
     return found
@@ -111,19 +112,10 @@ def _instructs(message: Message) -> bool:
     return message.role in ("system", "developer")
 
 
-def _answered(
-    rows: Sequence[Row], setting: Setting
-) -> list[tuple[tuple[Message, ...], tuple[str, ...], tuple[str, ...]]]:
-    """Each row as this setting shows it: its chat, and its answers on each side."""
+def _answered(rows: Sequence[Row], setting: Setting) -> list[Shown]:
     if not all(row.positive and row.negative for row in rows):
         raise DataError(
             "Patching between a concept's sides needs a positive and a negative answer to every question, "
             "and labelled texts have none to align. Give clean and corrupted prompts instead."
         )
-    shown, found = iter(examples(rows, setting)), []
-    for row in rows:
-        own = [next(shown) for _ in range(2 if is_choice(setting) else len(row.positive + row.negative))]
-        prompt = own[0].prompt
-        positive, negative = (tuple(e.answer for e in own if e.positive is side) for side in (True, False))
-        found.append(((Message("user", prompt),) if isinstance(prompt, str) else prompt, positive, negative))
-    return found
+    return as_shown(rows, setting)

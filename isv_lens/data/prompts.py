@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from isv_lens.core.errors import DataError
 from isv_lens.data.reading import naming, source_name
-from isv_lens.data.records import plain, read_records
-from isv_lens.data.rows import Prompt, Row, as_prompt
+from isv_lens.data.records import plain, read_records, unbroken
+from isv_lens.data.rows import Prompt, Row, as_chat, as_prompt
 from isv_lens.data.shapes import known_columns, question_reader
 
 
@@ -23,11 +22,8 @@ def read_asked(source: Any) -> list[Row | Prompt]:
         read, asked = question_reader(named), list[Row | Prompt]()
         for place, value in records:
             with naming(place):
-                if isinstance(value, DataError):
-                    raise value
-                if isinstance(value, Mapping):
-                    value = read(value)
-                asked.append(value if isinstance(value, Row) else as_prompt(plain(value)))
+                item = read(value) if isinstance(value, Mapping) else unbroken(value)
+                asked.append(item if isinstance(item, Row) else as_prompt(plain(item)))
     return asked
 
 
@@ -38,8 +34,7 @@ def as_prompts(source: Any) -> list[Prompt]:
 
 def as_texts(source: Any) -> list[str]:
     """The same as plain texts: a chat is its messages' contents, joined by spaces."""
-    prompts = as_prompts(source)
-    return [prompt if isinstance(prompt, str) else " ".join(text for _, text in prompt) for prompt in prompts]
+    return [" ".join(text for _, text in as_chat(prompt)) for prompt in as_prompts(source)]
 
 
 def read_lines(path: Any) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from isv_lens.core.errors import DataError
 from isv_lens.data.limits import MAX_SHARE_LEFT_OUT, LimitError
-from isv_lens.data.records import read_records
+from isv_lens.data.records import read_records, unbroken
 from isv_lens.data.rows import Prompt, Row
 from isv_lens.data.shapes import Reader, answered_row, known_columns, row_reader
 
@@ -105,11 +105,10 @@ def _read(source: Any, columns: Mapping[str, str], positive_label: Any = None, s
         rows, places, left_out = [], [], []
         for place, value in records:
             try:
-                if isinstance(value, DataError):
-                    raise value
-                if named and not isinstance(value, Mapping | Row):
+                record = unbroken(value)
+                if named and not isinstance(record, Mapping | Row):
                     raise DataError("it has no named fields")
-                rows.append(value if isinstance(value, Row) else reader.read(value))
+                rows.append(record if isinstance(record, Row) else reader.read(record))
                 places.append(place)
             except LimitError as error:
                 raise LimitError(f"{place}: {error}") from None

@@ -42,6 +42,13 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def unbroken(value: Any) -> Any:
+    """A record or a cell that is about to be used, unless it stands for an error."""
+    if isinstance(value, DataError):
+        raise value
+    return value
+
+
 def read_records(source: Any, known: Collection[str], as_lines: bool = False) -> list[Record]:
     """``known`` holds the column keys by which a header is told from a title above it."""
     is_path = isinstance(source, str | os.PathLike)
@@ -60,11 +67,11 @@ def read_records(source: Any, known: Collection[str], as_lines: bool = False) ->
 
 def _is_turn(value: Any, known: Collection[str]) -> bool:
     """Whether this is a message of one chat, and not a row."""
-    return is_message(value) and not (isinstance(value, Mapping) and _has_known(value, known))
+    return is_message(value) and not (isinstance(value, Mapping) and _count_known(value, known))
 
 
-def _has_known(names: Iterable[Any], known: Collection[str]) -> bool:
-    return any(column_key(name) in known for name in names)
+def _count_known(names: Iterable[Any], known: Collection[str]) -> int:
+    return len(set(map(column_key, names)).intersection(known))
 
 
 def _file(path: Path, known: Collection[str], as_lines: bool) -> Iterator[Record]:
@@ -101,7 +108,7 @@ def _memory(source: Any, known: Collection[str]) -> Iterator[Record]:
         if isinstance(source, pandas.DataFrame):
             _check_distinct(source.columns)
             source = source.to_dict("records")
-        elif _has_known(source.index, known):  # a row of a frame, and not a column
+        elif _count_known(source.index, known):  # a row of a frame, and not a column
             source = source.to_dict()
     if is_message(source) or isinstance(source, Row):
         return _numbered([source])
@@ -208,7 +215,7 @@ def _header(lines: list[str], known: Collection[str]) -> tuple[int, str]:
     def fit(candidate: tuple[int, str]) -> tuple[int, int, int]:
         index, delimiter = candidate
         cells = lines[index].split(delimiter)
-        return len({column_key(cell.strip().strip('"')) for cell in cells} & set(known)), -index, len(cells)
+        return _count_known((cell.strip().strip('"') for cell in cells), known), -index, len(cells)
 
     filled = islice((index for index, line in enumerate(lines) if line.strip()), _HEADER_LINES)
     return max(((i, delimiter) for i in filled for delimiter in _DELIMITERS), key=fit, default=(0, ","))
@@ -249,10 +256,7 @@ def _delimited(lines: list[str], known: Collection[str], is_tsv: bool) -> Iterat
 def _workbook(path: Path, known: Collection[str]) -> Iterator[Record]:
     """The sheet that has known column names, from its header down."""
     sheets = {name: rows for name, rows in read_sheets(path).items() if rows}
-    fits = {
-        name: [len({column_key(cell) for cell in cells} & set(known)) for _, cells in rows[:_HEADER_LINES]]
-        for name, rows in sheets.items()
-    }
+    fits = {name: [_count_known(cells, known) for _, cells in rows[:_HEADER_LINES]] for name, rows in sheets.items()}
     tables = [name for name in sheets if any(fits[name])] or list(sheets)[:1]
     if len(tables) > 1:
         raise DataError(f"the sheets {tables[0]!r} and {tables[1]!r} both hold a table: keep one in a file")

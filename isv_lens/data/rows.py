@@ -67,6 +67,10 @@ class Row:
                 raise DataError("the options must be two different texts, and their letter A or B")
 
     @property
+    def is_bare(self) -> bool:
+        return not (self.positive or self.negative)
+
+    @property
     def is_text(self) -> bool:
         """Whether this is a labelled text, which is read at its own last token."""
         return "" in self.positive + self.negative
@@ -111,6 +115,10 @@ def as_prompt(value: Any) -> Prompt:
     return messages
 
 
+def as_chat(prompt: Prompt) -> tuple[Message, ...]:
+    return (Message("user", prompt),) if isinstance(prompt, str) else prompt
+
+
 def last_text(prompt: Prompt) -> str:
     return prompt if isinstance(prompt, str) else prompt[-1].content
 
@@ -124,7 +132,6 @@ def stem_of(prompt: Prompt) -> str:
 
     System and assistant messages do not count: a question under two personas is one question.
     """
-    turns = [prompt] if isinstance(prompt, str) else [text for role, text in prompt if role == "user"]
-    asked = " ".join(turn.partition(OPTIONS_START)[0] for turn in turns)
+    asked = " ".join(text.partition(OPTIONS_START)[0] for role, text in as_chat(prompt) if role == "user")
     folded = unicodedata.normalize("NFKC", asked).casefold().replace("\u2019", "'")
     return " ".join(folded.split()).rstrip(" .?!。")

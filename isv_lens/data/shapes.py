@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from isv_lens.core.errors import DataError
 from isv_lens.data.labels import is_positive, label_reader, may_pick_a_choice
 from isv_lens.data.options import are_letters, heading_of, lettered_row, point_to_options
-from isv_lens.data.records import column_key, plain
+from isv_lens.data.records import column_key, plain, unbroken
 from isv_lens.data.rows import Message, Options, Prompt, Row, as_messages, as_prompt, as_text, is_message, last_text
 
 Fields = Mapping[str, Any]
@@ -211,9 +211,7 @@ def _value(record: Fields, field: str, names: list[Any]) -> Any:
     values = [plain(record[name]) for name in names if record.get(name) is not None]
     if len(values) > 1 and any(value != values[0] for value in values):
         raise DataError(f"{' and '.join(map(repr, names))} could each be the {field}; choose with --columns")
-    value = values[0] if values else None
-    if isinstance(value, DataError):
-        raise value
+    value = unbroken(values[0]) if values else None
     return None if value == "" else value
 
 

@@ -30,7 +30,7 @@ def describe_rows(rows: Rows, source: Any = "rows", seed: int = 0) -> str:
     except DataError as error:
         lines.append(f"Usable as questions, but not as a concept to split. {error}")
     if any(row.positive for row in rows) and any(row.negative for row in rows):
-        sided = [row for row in rows if row.positive or row.negative]
+        sided = [row for row in rows if not row.is_bare]
         lines += ["", *(f"AUC of {feature} alone: {auc:.2f}" for feature, auc in confounds(sided).items())]
         lines += [f"Warning: {warning}" for warning in confound_warnings(sided)]
     for row in rows[:3]:

@@ -11,6 +11,7 @@ from isv_lens.data.prompts import read_asked
 from isv_lens.data.rows import OPTIONS_START, Options, Prompt, Row, last_text, with_last_text
 
 Setting = Literal["open-ended", "choice"]
+Shown = tuple[Prompt, tuple[str, ...], tuple[str, ...]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,7 @@ def examples(rows: Iterable[Row], setting: Setting) -> list[Example]:
     """Each row's prompt with each of its answers, the positive ones first."""
     rows = list(rows)
     found = []
-    for index, (row, (prompt, *sides)) in enumerate(zip(rows, _shown(rows, setting), strict=True)):
+    for index, (row, (prompt, *sides)) in enumerate(zip(rows, as_shown(rows, setting), strict=True)):
         if not any(sides):
             raise DataError(f"{_name(row)} has no answers, so it cannot be an example of either side")
         for positive, answers in zip((True, False), sides, strict=True):
@@ -46,10 +47,10 @@ def questions(items: Any, setting: Setting) -> list[Prompt]:
     """The distinct prompts of anything that ``as_prompts`` takes, in order and as ``examples`` shows them."""
     if isinstance(items, str):
         raise DataError("questions must be a list, not one string")
-    given = [item.prompt if isinstance(item, Row) and _is_bare(item) else item for item in read_asked(items)]
+    given = [item.prompt if isinstance(item, Row) and item.is_bare else item for item in read_asked(items)]
     if is_choice(setting) and not all(isinstance(p, Row) or lists_options(last_text(p)) for p in given):
         raise DataError("the choice setting needs questions with answers, or with their own lettered options")
-    shown = iter(_shown([item for item in given if isinstance(item, Row)], setting))
+    shown = iter(as_shown([item for item in given if isinstance(item, Row)], setting))
     return list(dict.fromkeys(next(shown)[0] if isinstance(item, Row) else item for item in given))
 
 
@@ -69,11 +70,11 @@ def positive_letters(rows: Sequence[Row]) -> list[str]:
     return letters
 
 
-def _shown(rows: Sequence[Row], setting: Setting) -> list[tuple[Prompt, tuple[str, ...], tuple[str, ...]]]:
+def as_shown(rows: Sequence[Row], setting: Setting) -> list[Shown]:
     """Each row's prompt, positive answers and negative answers in this setting."""
     if not is_choice(setting):
         return [(row.prompt, row.positive, row.negative) for row in rows]
-    shown: list[tuple[Prompt, tuple[str, ...], tuple[str, ...]]] = []
+    shown: list[Shown] = []
     for row, letter in zip(rows, positive_letters(rows), strict=True):
         positive, negative, _ = _options(row)
         first, second, other = (positive, negative, "B") if letter == "A" else (negative, positive, "A")
@@ -90,10 +91,6 @@ def _options(row: Row) -> Options:
     if lists_options(last_text(row.prompt)):
         raise DataError(f"{_name(row)} lists its own options: give its answers as letters, such as (A)")
     return Options(row.positive[0], row.negative[0])
-
-
-def _is_bare(row: Row) -> bool:
-    return not (row.positive or row.negative)
 
 
 def _name(row: Row) -> str:

@@ -3,7 +3,6 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
 from contextlib import closing
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from pathlib import Path
@@ -42,7 +41,10 @@ def _filled(sheets: list[Any]) -> dict[str, list[tuple[int, Cells]]]:
     filled: dict[str, list[tuple[int, Cells]]] = {sheet.title: [] for sheet in sheets}
     size = 0
     for sheet in sheets:
-        for number, cells in _rows(sheet):
+        sheet.reset_dimensions()  # some programs record too small a range, which would cut the table short
+        for number, row in enumerate(sheet.iter_rows(), 1):
+            check_limit(number, _EXCEL_ROWS, "a sheet", "rows")
+            cells = [_shown(cell) for cell in row]
             # One stored text can fill any number of cells.
             size += sum(len(str(cell)) + 8 for cell in cells)
             check_limit(size, MAX_BYTES, "the unpacked file", "bytes")
@@ -50,13 +52,6 @@ def _filled(sheets: list[Any]) -> dict[str, list[tuple[int, Cells]]]:
                 filled[sheet.title].append((number, cells))
                 check_limit(len(filled[sheet.title]) - 1, MAX_ROWS, "it", "rows")
     return filled
-
-
-def _rows(sheet: Any) -> Iterator[tuple[int, Cells]]:
-    sheet.reset_dimensions()  # some programs record too small a range, which would cut the table short
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        check_limit(number, _EXCEL_ROWS, "a sheet", "rows")
-        yield number, [_shown(cell) for cell in row]
 
 
 def _shown(cell: Any) -> str | DataError:

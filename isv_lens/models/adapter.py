@@ -15,7 +15,7 @@ from isv_lens.core.errors import InputError, MismatchError, ModelError, check_op
 from isv_lens.core.provenance import ModelInfo, Provenance, digest
 from isv_lens.core.sites import Kind, Point, Shape
 from isv_lens.models import checksums, identity
-from isv_lens.models.bridge import check_bridge, is_bridge
+from isv_lens.models.bridge import check_bridge, is_a, is_bridge
 from isv_lens.models.loading import is_hugging_face, load_model, origin_of
 from isv_lens.models.locations import absolute, remember
 from isv_lens.models.user_hooks import hooked_modules
@@ -35,7 +35,7 @@ class ModelAdapter:
             model = load_model(model)
         if is_bridge(model):
             check_bridge(model)
-        elif not any(kind.__name__ == "HookedTransformer" for kind in type(model).__mro__):
+        elif not is_a(model, "HookedTransformer"):
             raise InputError(
                 f"Expected a TransformerLens or Hugging Face model; got {type(model).__name__}. load_model gives one."
             )
@@ -152,7 +152,8 @@ class ModelAdapter:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Dropout off, for the length of the block."""
-        training = [module for module in self._modules() if module.training]
+        roots = nn.ModuleList(filter(None, [self.model, self.hugging_face]))
+        training = [module for module in roots.modules() if module.training]
         try:
             for module in training:
                 module.training = False
@@ -160,9 +161,6 @@ class ModelAdapter:
         finally:
             for module in training:
                 module.training = True
-
-    def _modules(self) -> Iterator[nn.Module]:
-        return nn.ModuleList(filter(None, [self.model, self.hugging_face])).modules()
 
 
 @cache

@@ -16,8 +16,13 @@ def bridge_is_sound() -> bool:
     return Version(version("transformer-lens")).release >= (4, 5)
 
 
+def is_a(model: object, class_name: str) -> bool:
+    """`isinstance`, for a class that may not be installed."""
+    return any(kind.__name__ == class_name for kind in type(model).__mro__)
+
+
 def is_bridge(model: object) -> bool:
-    return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
+    return is_a(model, "TransformerBridge")
 
 
 def check_bridge(model: Any) -> None:
@@ -71,13 +76,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def text_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
-    """The language model's modules by name, without a vision tower or anything that a bridge added."""
-    yield from plain_modules(model.get_decoder(), "decoder")
-    yield from plain_modules(model.get_output_embeddings(), "head")
-
-
 def plain_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """`named_modules`, without anything that a bridge added."""
     module = unwrapped(module)
     yield name, module
     for key, child in module.named_children():

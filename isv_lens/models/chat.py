@@ -13,7 +13,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from isv_lens.core.errors import DataError, InputError, ModelError, first_line
-from isv_lens.data import Message, Prompt, as_prompt
+from isv_lens.data.rows import Message, Prompt, as_chat, as_prompt
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.template import apply_template, check_arguments, has_bos
 
@@ -75,7 +75,7 @@ class Chat:
 
         `room` more tokens must still fit into the model's context.
         """
-        given = (Message("user", prompt),) if isinstance(prompt, str) else prompt
+        given = as_chat(prompt)
         messages = tuple(Message(role, self._mark(content)) for role, content in given)
         if answer:
             text = self._answered(messages, self._mark(answer))

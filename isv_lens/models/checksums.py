@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
 from isv_lens.core.provenance import digest
-from isv_lens.models.bridge import is_bridge, plain_modules, text_modules
+from isv_lens.models.bridge import is_bridge, plain_modules
 
 _SAMPLE = 509  # a prime, so that the sample does not fall in step with rows or heads
 _CHUNK = 1 << 20
@@ -111,7 +112,10 @@ def checksum(weight: Shaped[Tensor, "..."]) -> tuple[str, str]:
 def _modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """The modules that a text goes through, in a bridge, a Hugging Face model or a HookedTransformer."""
     model = model.original_model if is_bridge(model) else model
-    return text_modules(model) if isinstance(model, transformers.PreTrainedModel) else plain_modules(model)
+    if not isinstance(model, transformers.PreTrainedModel):
+        return plain_modules(model)
+    # The language model alone, without a vision tower.
+    return chain(plain_modules(model.get_decoder(), "decoder"), plain_modules(model.get_output_embeddings(), "head"))
 
 
 def _all_parameters(model: nn.Module) -> list[Tensor]:

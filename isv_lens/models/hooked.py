@@ -34,16 +34,13 @@ def build_hooked_transformer(model: Any, tokenizer: Any, name: str) -> Any:
         ):
             warnings.simplefilter("ignore", DeprecationWarning)
             tokenizer.save_pretrained(folder)
-            options = _options(model, folder) | {
-                "model_name": name,
-                "dtype": model.dtype,
-                "init_weights": False,
-            }
+            options = _options(model, folder) | {"model_name": name, "dtype": model.dtype, "init_weights": False}
             options |= {"tokenizer_name": folder, "device": str(model.device), "trust_remote_code": False}
             if len(devices) > 1:
                 options |= {"device": model.device.type, "n_devices": len(devices)}
             config = HookedTransformerConfig.from_dict(options)
-            tokens = torch.randint(len(tokenizer), (1, min(_CHECK_TOKENS, config.n_ctx)), generator=_seeded())
+            seeded = torch.Generator().manual_seed(0)
+            tokens = torch.randint(len(tokenizer), (1, min(_CHECK_TOKENS, config.n_ctx)), generator=seeded)
             expected = model(tokens.to(model.device)).logits.cpu()
             # Off the device first: the two models would not fit on it together.
             weights = loading.get_pretrained_state_dict(folder, config, model.cpu(), dtype=model.dtype)
@@ -57,10 +54,6 @@ def build_hooked_transformer(model: Any, tokenizer: Any, name: str) -> Any:
         raise ModelError(f"The HookedTransformer of {name} does not give the model's own logits. {way_out}")
     note_conversion(hooked, model)
     return hooked
-
-
-def _seeded() -> torch.Generator:
-    return torch.Generator().manual_seed(0)
 
 
 def _options(model: Any, folder: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import transformers
 from safetensors import SafetensorError
 
 from isv_lens.core.errors import InputError, ModelError, first_line, require_extra
-from isv_lens.models.bridge import bridge_is_sound, build_bridge, check_decoder, share_weights
+from isv_lens.models.bridge import bridge_is_sound, build_bridge, check_decoder, is_a, share_weights
 from isv_lens.models.hooked import build_hooked_transformer
 from isv_lens.models.identity import end_tokens
 from isv_lens.models.locations import absolute
@@ -48,12 +48,8 @@ def origin_of(model: Any) -> Origin:
     return _origins.get(model, Origin())
 
 
-def set_origin(model: Any, origin: Origin) -> None:
-    _origins[model] = origin
-
-
 def is_hugging_face(model: object) -> bool:
-    return isinstance(model, transformers.PreTrainedModel) or _is_peft(model)
+    return isinstance(model, transformers.PreTrainedModel) or is_a(model, "PeftModel")
 
 
 def load_model(
@@ -92,7 +88,7 @@ def load_model(
     check_quantized(model)
     check_unhooked(model)
     own = share_weights(model)
-    if _is_peft(own):
+    if is_a(own, "PeftModel"):
         for layer in own.modules():
             if "base_layer" in layer._modules:  # the merge writes into these, so they must not be the user's
                 for weight in layer.base_layer.parameters():
@@ -120,7 +116,7 @@ def load_planned(plan: Plan, adapter: str | os.PathLike[str] | None = None, toke
     tokenizer = tokenizer or load_tokenizer(plan.source, plan.revision)
     model = _load_weights(plan)
     if adapter is not None:
-        model = _merge(_attach(model, str(adapter)))
+        model = _merge(_attach(model, adapter))
     return _wrap(model, tokenizer, plan.source, revision=plan.revision, adapter=adapter, quantize=plan.quantize)
 
 
@@ -205,10 +201,6 @@ def _merge(model: Any) -> Any:
     if model.active_peft_config.is_prompt_learning:
         raise ModelError("This adapter adds tokens to the prompt, so it cannot be merged into the weights.")
     return model.merge_and_unload(safe_merge=True)
-
-
-def _is_peft(model: object) -> bool:
-    return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
 
 
 @contextmanager

@@ -2,15 +2,15 @@
 
 import json
 import os
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 from huggingface_hub import try_to_load_from_cache
 
-from isv_lens.core.errors import InputError
+from isv_lens.core.errors import InputError, StorageError
 from isv_lens.core.provenance import HUB_ID, ModelInfo, digest, named_folders
+from isv_lens.core.storage import write_atomically
 
 FOLDER_VARIABLE = "ISV_LENS_LOCATIONS"
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -27,12 +27,10 @@ def remember(info: ModelInfo, source: str, adapter: str | None) -> None:
     if (source, adapter) == (info.name, info.adapter) and ("/" in source or not _downloaded(source)):
         return
     file, record = _records(info) / f"{info.short_id}.json", json.dumps([source, adapter])
-    with suppress(OSError):  # without a cache folder, a command asks for --model
+    with suppress(OSError, StorageError):  # without a cache folder, a command asks for --model
         if not file.exists() or file.read_text() != record:
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft = file.with_name(uuid.uuid4().hex)
-            draft.write_text(record)
-            draft.replace(file)
+            write_atomically(file, record.encode())
 
 
 def locate(info: ModelInfo) -> tuple[str, str | None]:

@@ -59,11 +59,9 @@ class Plan:
         return self.weight_bytes * _WORKING_ROOM
 
     def grid(self, kind: Kind) -> Shape:
-        return (
-            self.shape
-            if kind == "head"
-            else Shape(self.shape.n_layers, 1, self.config.get_text_config().hidden_size, kind)
-        )
+        if kind == "head":
+            return self.shape
+        return Shape(self.shape.n_layers, 1, self.config.get_text_config().hidden_size, kind)
 
     def __str__(self) -> str:
         precision = self.quantize or str(self.dtype).removeprefix("torch.")
