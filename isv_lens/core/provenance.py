@@ -1,11 +1,9 @@
 """Where a result came from. Every stored file and run folder carries this record."""
 
-import hashlib
-import json
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import PureWindowsPath
 from typing import Any, Literal
@@ -14,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from isv_lens.core.errors import MismatchError
 from isv_lens.core.sites import Kind
+from isv_lens.core.storage import checksum
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PATH_START = r"(?:file://|~[\w.-]*|[A-Za-z]:|\\|(?:[\w.-]+[/\\])*\.\.)?[/\\]"
@@ -26,8 +25,6 @@ _URL_OR_PATH = re.compile(
     re.VERBOSE,
 )
 _HOME = re.compile(r"(.*[/\\](home|Users)[/\\]+[^/\\]+|/root)[/\\.]*")
-# The folders that the records read in this process named, by fingerprint and last name. They go no further.
-named_folders: dict[tuple[str, str], str] = {}
 
 
 def without_paths(text: str) -> str:
@@ -52,7 +49,8 @@ def library_versions() -> dict[str, str]:
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    """Of JSON data. Stored identities hold these, so unlike a cache's key it must never change."""
+    return checksum(value, {})[:16]
 
 
 class Record(BaseModel):
@@ -101,23 +99,29 @@ class ModelInfo(Record):
     adapter: str | None = None
     quantize: str | None = None
     identity: Identity | None = None
+    _folders: dict[str, str] = {}  # the paths that `name` and `adapter` were given as, which are never written out
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _hide_folders(cls, fields: Any) -> Any:
+    def _hide_folders(cls, fields: Any, build: Callable[[Any], "ModelInfo"]) -> "ModelInfo":
         """Records are shared, and a path tells who made them. Format 1 stored paths as they were typed."""
         if not isinstance(fields, dict):
-            return fields
-        fields = dict(fields)
+            return build(fields)
+        folders = {}
         for key in ("name", "adapter"):
             if not isinstance(source := fields.get(key), str):
                 continue
             may_be_relative = not fields.get("identity") and not (key == "name" and fields.get("revision"))
             is_path = re.search(r"[/\\]", source) and not HUB_ID.fullmatch(source)
             if is_path or (may_be_relative and os.path.isdir(source)):  # noqa: PTH112 (never raises)
-                fields[key] = _last_name(source)
-                named_folders[str(fields.get("fingerprint")), fields[key]] = source
-        return fields
+                folders[key] = source
+        info = build(fields | {key: _last_name(folder) for key, folder in folders.items()})
+        info._folders = folders
+        return info
+
+    def __eq__(self, other: object) -> bool:
+        """Whatever folders they came from."""
+        return isinstance(other, ModelInfo) and dict(self) == dict(other)
 
     def differences(self, other: "ModelInfo") -> list[str]:
         """What makes `other` another model, in plain phrases. Hooks, dtype, device and name do not."""

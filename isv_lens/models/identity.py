@@ -103,7 +103,8 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}.")
         else:  # JSON may spell one number 10000 or 10000.0
-            yield f"{prefix}{name}", digest(float(value) if isinstance(value, int) else value)[:8]
+            spelt = float(value) if isinstance(value, int) else json.loads(json.dumps(value, default=str))
+            yield f"{prefix}{name}", digest(spelt)[:8]
 
 
 def _buffers(model: nn.Module) -> dict[str, str]:
@@ -143,4 +144,4 @@ def _rules(tokenizer: Any) -> str:
     steps = [getattr(backend, name, None) for name in ("normalizer", "pre_tokenizer", "decoder")]
     added = getattr(tokenizer, "added_tokens_decoder", {})
     spacing = [(i, token.lstrip, token.rstrip, token.single_word) for i, token in sorted(added.items())]
-    return digest([[None if step is None else step.__getstate__() for step in steps], spacing])
+    return digest([[None if step is None else str(step.__getstate__()) for step in steps], spacing])

@@ -9,7 +9,7 @@ import platformdirs
 from huggingface_hub import try_to_load_from_cache
 
 from isv_lens.core.errors import InputError, StorageError
-from isv_lens.core.provenance import HUB_ID, ModelInfo, digest, named_folders
+from isv_lens.core.provenance import HUB_ID, ModelInfo, digest
 from isv_lens.core.storage import write_atomically
 
 FOLDER_VARIABLE = "ISV_LENS_LOCATIONS"
@@ -46,15 +46,16 @@ def locate(info: ModelInfo) -> tuple[str, str | None]:
                 return source, adapter
     # Format 1 spelt a relative folder like a hub id, but only a hub id has a revision or is in the hub's cache.
     on_hub = info.revision or (HUB_ID.fullmatch(info.name) and (info.identity or _downloaded(info.name)))
-    source = info.name if on_hub else _named_folder(info, info.name, "--model")
+    source = info.name if on_hub else _named_folder(info, "name", "--model")
     if info.adapter is None or (HUB_ID.fullmatch(info.adapter) and (info.identity or _downloaded(info.adapter))):
         return source, info.adapter
-    return source, _named_folder(info, info.adapter, "--model and --adapter")
+    return source, _named_folder(info, "adapter", "--model and --adapter")
 
 
-def _named_folder(info: ModelInfo, name: str, options: str) -> str:
-    if (folder := named_folders.get((info.fingerprint, name))) and Path(path := absolute(folder)).is_dir():
+def _named_folder(info: ModelInfo, field: str, options: str) -> str:
+    if (folder := info._folders.get(field)) and Path(path := absolute(folder)).is_dir():
         return path
+    name = getattr(info, field)
     raise InputError(f"This was made with {name}, whose folder is not known on this machine. Give {options}.")
 
 

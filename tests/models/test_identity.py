@@ -1,4 +1,5 @@
 import functools
+import hashlib
 import json
 import shutil
 
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer, normalizers
 
 import isv_lens as isv
 from isv_lens.core.errors import InputError
-from isv_lens.core.provenance import ModelInfo, without_paths
+from isv_lens.core.provenance import ModelInfo, digest, without_paths
 from isv_lens.models import checksums
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.identity import identify
@@ -120,6 +121,12 @@ def test_an_upgrade_may_add_and_rename_settings_but_not_change_them(case):
     assert before.differences(after) == ["the config's hidden_act"]
 
 
+def test_a_stored_digest_is_of_the_json_alone():
+    assert digest({"b": (1, None), "a": "x"}) == hashlib.sha256(b'{"a": "x", "b": [1, null]}').hexdigest()[:16]
+    with pytest.raises(TypeError):
+        digest(object())
+
+
 def test_format_1_is_compared_by_its_fingerprint(case, cases):
     old = ModelInfo(**info(case.model).model_dump(exclude={"identity"}))
     assert old.differences(info(case.model)) == info(case.model).differences(old) == []
@@ -177,7 +184,6 @@ def test_a_local_model_is_found_again_only_through_the_private_record(case, tmp_
     stored = ModelInfo.model_validate_json(info(model).model_dump_json())
     assert (stored.name, locate(stored)) == ("gpt2", (str(folder), None))
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "another machine"))
-    monkeypatch.setattr("isv_lens.models.locations.named_folders", {})
     with pytest.raises(InputError, match="Give --model"):
         locate(stored)
 
@@ -192,6 +198,11 @@ def test_format_1_keeps_its_paths_to_itself_and_is_still_found(tmp_path, monkeyp
     old = stored(str(tmp_path / "runs/m"), "runs/lora")
     assert (old.name, old.adapter) == ("m", "lora")
     assert locate(old) == (str(tmp_path / "runs/m"), str(tmp_path / "runs/lora"))
+    shared = ModelInfo(**old.model_dump())
+    assert shared == old
+    assert "runs" not in repr(old) + old.model_dump_json()
+    with pytest.raises(InputError, match="Give --model"):
+        locate(shared)
     assert locate(stored("org/model", revision="abc")) == ("org/model", None)
     for name in ("gpt2", "moved/away", "/moved/away", r"C:\Users\ann\away"):
         with pytest.raises(InputError, match="Give --model"):
