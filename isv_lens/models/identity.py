@@ -95,7 +95,16 @@ def settings_of(model: Any) -> dict[str, str]:
     """Digests, because a value may be long or hold a path."""
     model = model.original_model if is_bridge(model) else model
     config = model.config.get_text_config() if isinstance(model, transformers.PreTrainedModel) else model.cfg
-    return dict(_flattened({name: value for name, value in vars(config).items() if not _INERT.fullmatch(name)}))
+    return dict(_flattened(_effective(config)))
+
+
+def _effective(config: Any) -> dict[str, Any]:
+    """A config inside it is opened too, since its text holds its class and the version of transformers."""
+    return {
+        name: _effective(value) if isinstance(value, transformers.PreTrainedConfig) else value
+        for name, value in vars(config).items()
+        if not _INERT.fullmatch(name)
+    }
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

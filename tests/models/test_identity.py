@@ -15,7 +15,7 @@ from isv_lens.core.errors import InputError
 from isv_lens.core.provenance import ModelInfo, digest, without_paths
 from isv_lens.models import checksums
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.models.identity import identify
+from isv_lens.models.identity import identify, settings_of
 from isv_lens.models.locations import FOLDER_VARIABLE, locate
 from tests.support import tiny
 from tests.support.case import mlp_weight
@@ -119,6 +119,18 @@ def test_an_upgrade_may_add_and_rename_settings_but_not_change_them(case):
     assert before.differences(after) == []
     config["hidden_act"] = "other"
     assert before.differences(after) == ["the config's hidden_act"]
+
+
+def test_a_config_inside_the_config_counts_by_its_settings(monkeypatch):
+    with torch.device("meta"):
+        model = hf.AutoModelForCausalLM.from_config(hf.MptConfig(n_layers=1))
+    before = settings_of(model)
+    monkeypatch.setattr("transformers.configuration_utils.__version__", "99.0")
+    assert settings_of(model) == before
+    model.config.attn_config.alibi_bias_max = 4
+    assert [name for name, value in settings_of(model).items() if value != before[name]] == [
+        "attn_config.alibi_bias_max"
+    ]
 
 
 def test_a_stored_digest_is_of_the_json_alone():
