@@ -113,7 +113,8 @@ def plan_model(
         plan = replace(plan, device=(place := "auto"))
     if must_fit and needed > free_memory(place):
         ways = ["--dtype bfloat16"] if chosen_dtype == torch.float32 else []
-        ways += {None: ["--quantize 8bit", "--quantize 4bit"], "8bit": ["--quantize 4bit"], "4bit": []}[quantize]
+        if not stored:
+            ways += {None: ["--quantize 8bit", "--quantize 4bit"], "8bit": ["--quantize 4bit"], "4bit": []}[quantize]
         ways += ["--device auto to spread it over several GPUs", "or a smaller model"]
         raise ModelError(
             f"{plan} does not fit: it needs {needed / 1e9:.1f} GB, and {free_memory(place) / 1e9:.1f} GB "

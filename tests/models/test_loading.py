@@ -233,3 +233,11 @@ def test_an_incomplete_folder_is_refused(tmp_path):
 def test_bad_options_are_named(case, options):
     with pytest.raises(InputError, match=next(iter(options))):
         case.load(**options)
+
+
+def test_a_quantised_checkpoint_that_does_not_fit_is_not_told_to_quantise(tmp_path, monkeypatch):
+    hf.LlamaConfig(quantization_config={"quant_method": "gptq", "bits": 8}).save_pretrained(tmp_path)
+    monkeypatch.setattr(planning, "free_memory", lambda device: 1e9)
+    with pytest.raises(ModelError, match="does not fit") as refusal:
+        planning.plan_model(tmp_path, device="cpu")
+    assert "--quantize" not in str(refusal.value)
