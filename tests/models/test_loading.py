@@ -241,3 +241,10 @@ def test_a_quantised_checkpoint_that_does_not_fit_is_not_told_to_quantise(tmp_pa
     with pytest.raises(ModelError, match="does not fit") as refusal:
         planning.plan_model(tmp_path, device="cpu")
     assert "--quantize" not in str(refusal.value)
+
+
+def test_a_model_loaded_under_autocast_is_the_same_model(case):
+    with torch.autocast("cpu", torch.bfloat16):
+        model = case.load()
+    assert ModelAdapter(model).cache_key == ModelAdapter(case.model).cache_key
+    same_vectors(model, case)
