@@ -3,24 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import pandas as pd
-import plotly.graph_objects as go
 
-from isv_lens.core.theme import GREEN, PURPLE, Spec, panels, themed
+from isv_lens.core.theme import Spec
 
 _N_BINS = 24
-
-
-def projections(frame: pd.DataFrame, title: str) -> go.Figure:
-    """`frame` has a row for each example, with projection and positive."""
-    sides = {
-        ("positive", GREEN): frame["projection"][frame["positive"]].to_numpy(),
-        ("negative", PURPLE): frame["projection"][~frame["positive"]].to_numpy(),
-    }
-    traces = bars(sides)
-    layout = panels([({"title": "Projection on μ"}, count_axis("Examples", traces))], height=170)
-    subtitle = "The inner product of each validation example with the head's own vector."
-    return themed(title, subtitle, traces, layout | {"barmode": "overlay"})
 
 
 def count_axis(title: str, traces: Sequence[Spec]) -> Spec:

@@ -98,21 +98,22 @@ def panels(
     total, width = rows * pitch - headroom - 80, (1 + gap) / columns
     layout: Spec = {"height": total + headroom + 170, "margin": {"t": 85 + headroom, "b": 85}}
     for i, (x, y) in enumerate(axes):
-        left, top, own = i % columns * width, 1 - i // columns * pitch / total, on(i)
-        layout[f"xaxis{own['xaxis'][1:]}"] = {"domain": [left, min(1, left + width - gap)], "anchor": own["yaxis"], **x}
-        layout[f"yaxis{own['yaxis'][1:]}"] = {
-            "domain": [max(0, top - height / total), top],
-            "anchor": own["xaxis"],
-            **y,
-        }
+        left, top = i % columns * width, 1 - i // columns * pitch / total
+        across, down = [left, min(1, left + width - gap)], [max(0, top - height / total), top]
+        layout[numbered("xaxis", i)] = {"domain": across, "anchor": numbered("y", i), **x}
+        layout[numbered("yaxis", i)] = {"domain": down, "anchor": numbered("x", i), **y}
     place = {"x": 0.5, "y": 1, "yanchor": "bottom", "yshift": 3, "showarrow": False}
     return layout | {"annotations": [{"text": text, **place, **_refs(i, "xy")} for i, text in enumerate(titles)]}
 
 
 def on(panel: int) -> Spec:
     """What puts a trace in a panel. Panels count from 0, row by row."""
-    suffix = panel + 1 if panel else ""
-    return {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
+    return {"xaxis": numbered("x", panel), "yaxis": numbered("y", panel)}
+
+
+def numbered(name: str, i: int) -> str:
+    """Plotly's name for the `i`th of something: x, x2, x3."""
+    return f"{name}{i + 1}" if i else name
 
 
 def guide(panel: int, axis: str, at: float) -> Spec:
@@ -134,6 +135,12 @@ def cross(colour: str = INK) -> Spec:
     return {"symbol": "x-thin", "size": 7, "color": colour, "line": {"color": colour, "width": 1.3}}
 
 
+def dots(x: Any, y: Any) -> Spec:
+    """A trace that marks some cells of a map."""
+    marker = {"size": 5, "color": "white", "line": {"color": INK, "width": 1}}
+    return {"x": x, "y": y, "mode": "markers", "marker": marker, "hoverinfo": "skip"}
+
+
 def colour_bar(title: str, **place: float) -> Spec:
     # Plotly would write 0.0005 as 500μ, and μ is the vector.
     style = {"thickness": 14, "outlinewidth": 0.5, "exponentformat": "power"}
@@ -146,12 +153,16 @@ def cell_axis(title: str, n: int) -> Spec:
     return {"title": title, "range": [-0.5, n - 0.5], "minor": borders}
 
 
+def named_axis(title: str, names: list[str]) -> Spec:
+    """The axis of a map with a cell for each name."""
+    return cell_axis(title, len(names)) | {"tickvals": list(range(len(names))), "ticktext": names}
+
+
 def numbered_axis(title: str, values: np.ndarray) -> Spec:
     """An axis on which the cells at 0, 1, 2 and so on stand for `values`, however unevenly those are spaced."""
-    ticks = {"tickvals": list(range(len(values))), "ticktext": [f"{float(f'{value:.3g}'):g}" for value in values]}
-    return cell_axis(title, len(values)) | ticks
+    return named_axis(title, [f"{float(f'{value:.3g}'):g}" for value in values])
 
 
 def _refs(panel: int, relative: str) -> Spec:
     """The axes named in `relative` run from 0 to 1 across the panel."""
-    return {f"{axis}ref": on(panel)[f"{axis}axis"] + " domain" * (axis in relative) for axis in "xy"}
+    return {f"{axis}ref": numbered(axis, panel) + " domain" * (axis in relative) for axis in "xy"}

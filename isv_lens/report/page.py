@@ -61,8 +61,7 @@ def write_figures(folder: Path, results: Sequence[Result], format: Format) -> li
 
 
 def _mark_listed(figure: go.Figure, sites: Sequence[Site]) -> None:
-    (layers, heads), marker = grid_index(sites), {"size": 5, "color": "white", "line": {"color": theme.INK, "width": 1}}
-    figure.add_scatter(x=layers, y=heads, mode="markers", marker=marker, hoverinfo="skip")
+    figure.add_trace(theme.dots(*grid_index(sites)))
     figure.layout.title.subtitle.text += " Dot: a head with figures of its own."
 
 

@@ -8,8 +8,6 @@ import plotly.graph_objects as go
 from isv_lens.core.theme import GREEN, INK, NEUTRAL, PURPLE, guide, on, panels, plain, themed
 
 _PANELS = {"auc": "<b>Read</b>", "ablated": "<b>Ablated</b> in every layer", "added": "<b>Added</b> in its own layer"}
-
-
 _SYMBOLS = {"chosen": "circle", "weaker": "circle", "drifts": "x", "degraded": "x"}
 
 
@@ -17,37 +15,22 @@ def layer_figure(grid: pd.DataFrame, concept: str, scorer_name: str) -> go.Figur
     """`grid` has a row for each candidate, with position, layer, status and a column for each panel."""
     styles = ({"color": c, "dash": d} for d, c in itertools.product(("solid", "dot", "dash"), (GREEN, PURPLE, NEUTRAL)))
     chosen, traces = grid[grid["status"] == "chosen"], []
-    for (position, own), line in zip(grid.groupby("position", sort=False), itertools.cycle(styles)):
+    for (position, rows), line in zip(grid.groupby("position", sort=False), itertools.cycle(styles)):
         name = f"position {position}"
         hover = f"Layer %{{x}}, {name}<br>%{{y:.3g}}<br>%{{text}}<extra></extra>"
-        shared = {"x": own["layer"], "text": own["status"], "name": name, "legendgroup": name, "hovertemplate": hover}
-        traces += [
-            shared
-            | {
-                "y": own[column],
-                "mode": "lines+markers",
-                "line": line,
-                "marker": {"size": 6, "symbol": own["status"].map(_SYMBOLS).fillna("circle-open")},
-                "showlegend": not i,
-                **on(i),
-            }
-            for i, column in enumerate(_PANELS)
-        ]
+        shared = {"x": rows["layer"], "text": rows["status"], "name": name, "legendgroup": name, "hovertemplate": hover}
+        marker = {"size": 6, "symbol": rows["status"].map(_SYMBOLS).fillna("circle-open")}
+        shared |= {"mode": "lines+markers", "line": line, "marker": marker}
+        traces += [shared | {"y": rows[column], "showlegend": not i, **on(i)} for i, column in enumerate(_PANELS)]
     ring = {"mode": "markers", "marker": {"symbol": "circle-open", "size": 13, "color": INK}, "hoverinfo": "skip"}
     traces += [
         ring | {"x": chosen["layer"], "y": chosen[c], "showlegend": False, **on(i)} for i, c in enumerate(_PANELS)
     ]
     change = f"Change in score ({plain(scorer_name)})"
-    axes = [
-        (
-            {"title": "Layer", "dtick": 1 + (grid["layer"].max() - grid["layer"].min()) // 6, "tick0": 0},
-            {"title": title},
-        )
-        for title in ("AUC", change, change)
-    ]
-    layout = panels(axes, list(_PANELS.values()), gap=0.11) | {
-        "shapes": [guide(0, "y", 0.5), guide(1, "y", 0), guide(2, "y", 0)]
-    }
+    layers = {"title": "Layer", "dtick": 1 + (grid["layer"].max() - grid["layer"].min()) // 6, "tick0": 0}
+    axes = [(layers, {"title": title}) for title in ("AUC", change, change)]
+    layout = panels(axes, list(_PANELS.values()), gap=0.11)
+    layout["shapes"] = [guide(0, "y", 0.5), guide(1, "y", 0), guide(2, "y", 0)]
     subtitle = "On validation. Hollow: an operator fails to move the score its way. Cross: drift or bad text. "
     subtitle += "Ring: chosen." if len(chosen) else "None was chosen."
     return themed(f"Residual-stream directions for {concept}", subtitle, traces, layout)

@@ -7,6 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from isv_lens.core import theme
+from isv_lens.core.maps import map_cells
 from isv_lens.core.sites import Shape, site_of
 from isv_lens.core.theme import Spec, plain
 
@@ -22,7 +23,7 @@ class _Panel(NamedTuple):
     title: str
     axes: tuple[Spec, Spec]
     traces: list[Spec]
-    zero: tuple[str, float] | None = None  # the axis and the value that mean nothing is there
+    zero: tuple[str, float] | None = None  # the axis and the value that mean nothing is there; a map has none
 
 
 def effects(frame: pd.DataFrame, shape: Shape, title: str, metric: str) -> go.Figure:
@@ -32,19 +33,19 @@ def effects(frame: pd.DataFrame, shape: Shape, title: str, metric: str) -> go.Fi
     if frame["auc"].notna().any():
         parts = [_read(frame.drop_duplicates(["layer", "head"]), shape), parts[0], _both(frame), parts[1]]
     layout = theme.panels([part.axes for part in parts], [part.title for part in parts], 2, 280, gap=0.21)
-    traces = []
+    traces, guides, grounds = [], [], []
     for i, part in enumerate(parts):
-        right, (low, high) = (layout[f"{axis}axis{i + 1 if i else ''}"]["domain"] for axis in "xy")
+        right, (low, high) = (layout[theme.numbered(axis, i)]["domain"] for axis in ("xaxis", "yaxis"))
         place = {"x": right[1] + 0.005, "y": (low + high) / 2, "len": high - low}
-        for trace in part.traces:
-            bar = theme.colour_bar(trace["name"], **place) if trace.get("type") == "heatmap" else {}
-            traces.append({"hoverinfo": "text", **trace, **bar, **theme.on(i)})
-    shapes = [theme.guide(i, *part.zero) for i, part in enumerate(parts) if part.zero]
-    # Maps get a grey ground, so that a site that was not patched never looks like 0.
-    shapes += [
-        theme.band(i, *part.axes[0]["range"]) for i, part in enumerate(parts) if part.traces[0].get("type") == "heatmap"
-    ]
-    figure = theme.themed(title, metric, traces, layout | {"shapes": shapes, "showlegend": False, "hoverdistance": 3})
+        if part.zero:
+            guides.append(theme.guide(i, *part.zero))
+        else:
+            part.traces[0] |= theme.colour_bar(part.traces[0]["name"], **place)
+            # Maps get a grey ground, so that a site that was not patched never looks like 0.
+            grounds.append(theme.band(i, *part.axes[0]["range"]))
+        traces += [{"hoverinfo": "text", **trace, **theme.on(i)} for trace in part.traces]
+    layout |= {"shapes": guides + grounds, "showlegend": False, "hoverdistance": 3}
+    figure = theme.themed(title, metric, traces, layout)
     if not frame["exact"].all():
         mixed = f"Dotted cells and filled markers: exact. All others: {_ESTIMATE}."
         figure.layout.title.subtitle.text += "<br>" + (mixed if frame["exact"].any() else f"All by {_ESTIMATE}.")
@@ -56,8 +57,8 @@ def _read(frame: pd.DataFrame, shape: Shape) -> _Panel:
     title, hover = "Where it can be read", [f"{site_of(row).title}<br>AUC {row.auc:.3f}" for row in frame.itertuples()]
     frame = frame.assign(hover=hover)
     if _are_heads(frame):
-        cells = _cells(frame, frame["layer"], frame["head"], shape[:2], "auc") | theme.AUC_SCALE | {"name": "AUC"}
-        return _Panel(title, (_layers(shape), theme.cell_axis("Head", shape.n_heads)), [cells])
+        cells = map_cells(frame["layer"], frame["head"], shape[:2], frame["auc"], hover) | theme.AUC_SCALE
+        return _Panel(title, (_layers(shape), theme.cell_axis("Head", shape.n_heads)), [cells | {"name": "AUC"}])
     frame = frame.sort_values("layer")
     line = {"x": frame["layer"], "y": frame["auc"], "hovertext": frame["hover"], "line": {"color": theme.GREEN}}
     up = {"title": "AUC", "range": [min(0.5, frame["auc"].min()) - 0.02, 1.02]}
@@ -69,15 +70,13 @@ def _control(frame: pd.DataFrame, shape: Shape) -> _Panel:
     title, positions = "Where it can be controlled", frame.drop_duplicates("position")
     x, across = frame["layer"], _layers(shape)
     if len(positions) > 1:
-        y, down = (
-            pd.Index(positions["position"]).get_indexer(frame["position"]),
-            _listed("Position", _places(positions)),
-        )
+        y = pd.Index(positions["position"]).get_indexer(frame["position"])
+        down = _listed("Position", _places(positions))
         if _are_heads(frame):
             heads = _strongest(frame).drop_duplicates(["layer", "head"])[:_N_HEADS].sort_values(["layer", "head"])
             names = [str(site_of(row)) for row in heads.itertuples()]
             x = pd.Index(names).get_indexer([str(site_of(row)) for row in frame.itertuples()])
-            frame, x, y, across = frame[x >= 0], x[x >= 0], y[x >= 0], _named("The strongest heads", names)
+            frame, x, y, across = frame[x >= 0], x[x >= 0], y[x >= 0], theme.named_axis("The strongest heads", names)
     else:
         title += f" (position: {_places(positions)[0]})"
         if not _are_heads(frame):
@@ -90,10 +89,10 @@ def _control(frame: pd.DataFrame, shape: Shape) -> _Panel:
             return _Panel(title, (across | {"minor": {}}, {"title": _EFFECT}), [line], ("y", 0))
         y, down = frame["head"], theme.cell_axis("Head", shape.n_heads)
     size = [round(max(axis["range"]) + 0.5) for axis in (across, down)]
-    traces = [_cells(frame, x, y, size, "effect") | {"colorscale": _SCALE, "zmid": 0, "name": "Effect"}]
+    cells = map_cells(x, y, size, frame["effect"], frame["hover"])
+    traces = [cells | {"colorscale": _SCALE, "zmid": 0, "name": "Effect"}]
     if not (exact := frame["exact"].to_numpy()).all():
-        marker = {"size": 5, "color": "white", "line": {"color": theme.INK, "width": 1}}
-        traces.append({"x": x[exact], "y": y[exact], "mode": "markers", "marker": marker, "hoverinfo": "skip"})
+        traces.append(theme.dots(x[exact], y[exact]))
     return _Panel(title, (across, down), traces)
 
 
@@ -125,12 +124,6 @@ def _markers(frame: pd.DataFrame) -> Spec:
     return {"mode": "markers", "marker": {"size": 7, "color": colours, "symbol": symbols}}
 
 
-def _cells(frame: pd.DataFrame, x: Any, y: Any, size: Any, column: str) -> Spec:
-    values, hover = np.full(size, np.nan), np.full(size, "", dtype=object)
-    values[x, y], hover[x, y] = frame[column], frame["hover"]
-    return {"type": "heatmap", "z": values.T, "hovertext": hover.T, "hoverongaps": False, "xgap": 1, "ygap": 1}
-
-
 def _hover(row: Any) -> str:
     interval = "" if np.isnan(row.ci_low) else f" [{row.ci_low:+.3g}, {row.ci_high:+.3g}]"
     lines = [f"{site_of(row).title}, position {row.position}", f"effect {row.effect:+.3g}{interval}"]
@@ -143,13 +136,9 @@ def _places(positions: pd.DataFrame) -> list[str]:
     return [plain(f"{row.token!r} {row.position}" if row.token else row.position) for row in positions.itertuples()]
 
 
-def _named(title: str, names: list[str]) -> Spec:
-    return theme.cell_axis(title, len(names)) | {"tickvals": list(range(len(names))), "ticktext": names}
-
-
 def _listed(title: str, names: list[str]) -> Spec:
     """A y axis that reads from the top."""
-    return _named(title, names) | {"range": [len(names) - 0.5, -0.5]}
+    return theme.named_axis(title, names) | {"range": [len(names) - 0.5, -0.5]}
 
 
 def _layers(shape: Shape) -> Spec:

@@ -21,7 +21,7 @@ _LINES = {
 def one_sweep(curves: pd.DataFrame, head: pd.DataFrame, scorer_name: str) -> go.Figure:
     """`head` is one row as in `overview`. `curves` has layer, head, split, direction, alpha, score and degraded."""
     (row,) = with_effect(head).itertuples()
-    whole = _own(curves, row)
+    whole = _points_of(curves, row)
     views = [(row, near := _near(whole))] + [(row, whole)] * (len(near) < len(whole))
     titles = ["Up to the first degraded alphas", "Every alpha"] if len(views) > 1 else []
     return _figure(f"{name_of(row)}; {_numbers(row)}", views, titles, scorer_name)
@@ -34,7 +34,7 @@ def many_sweeps(curves: pd.DataFrame, heads: pd.DataFrame, scorer_name: str) -> 
         return nothing(title, "No head is an ISV or an RSV, so none was selected.")
     rows = list(with_effect(heads).sort_values(["kind", "effect"], ascending=[True, False]).itertuples())
     titles = [f"<b>{name_of(row)}</b><br>{_numbers(row)}" for row in rows]
-    return _figure(title, [(row, _near(_own(curves, row))) for row in rows], titles, scorer_name)
+    return _figure(title, [(row, _near(_points_of(curves, row))) for row in rows], titles, scorer_name)
 
 
 def _figure(title: str, views: Sequence[tuple[Any, pd.DataFrame]], titles: Sequence[str], scorer: str) -> go.Figure:
@@ -59,11 +59,11 @@ def _lines(points: pd.DataFrame, colour: str) -> list[Spec]:
     traces = []
     for (split, direction, degraded), rows in points.groupby(["split", "direction", "degraded"]):
         name = _LINES[split, direction][0]
-        own = NEUTRAL if direction == "random" else colour
+        shade = NEUTRAL if direction == "random" else colour
         hover = f"{name}{', degraded' if degraded else ''}<br>alpha %{{x:.4g}}<br>score %{{y:.4g}}<extra></extra>"
         trace = {"x": rows["alpha"], "y": rows["score"], "name": name, "hovertemplate": hover, "showlegend": False}
-        trace |= _style(own, *_LINES[split, direction])
-        marker = cross(own) | ({"symbol": "cross-thin"} if split == "test" else {})
+        trace |= _style(shade, *_LINES[split, direction])
+        marker = cross(shade) | ({"symbol": "cross-thin"} if split == "test" else {})
         traces.append(trace | {"mode": "markers", "marker": marker} if degraded else trace)
     return traces
 
@@ -75,15 +75,15 @@ def _style(colour: str, name: str, dash: str, symbol: str) -> Spec:
 
 def _degraded_bands(points: pd.DataFrame, panel: int) -> list[Spec]:
     """Each run of degraded alphas, as far as half way to its sound neighbours."""
-    own = points[(points["split"] == "validation") & (points["direction"] == "mu")]
-    alphas = own["alpha"].to_numpy()
+    steered = points[(points["split"] == "validation") & (points["direction"] == "mu")]
+    alphas = steered["alpha"].to_numpy()
     around = np.pad(alphas, 1, mode="reflect", reflect_type="odd")
     edges = (around[:-1] + around[1:]) / 2
-    changes = np.flatnonzero(np.diff(own["degraded"].to_numpy(int), prepend=0, append=0))
+    changes = np.flatnonzero(np.diff(steered["degraded"].to_numpy(int), prepend=0, append=0))
     return [band(panel, low, high) for low, high in edges[changes].reshape(-1, 2)]
 
 
-def _own(curves: pd.DataFrame, row: Any) -> pd.DataFrame:
+def _points_of(curves: pd.DataFrame, row: Any) -> pd.DataFrame:
     if "pair" in curves:
         curves = curves[curves["pair"] == row.pair]
     return curves[(curves["layer"] == row.layer) & (curves["head"] == row.head)].sort_values("alpha")

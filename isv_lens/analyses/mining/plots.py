@@ -7,27 +7,12 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from isv_lens.core import theme
 from isv_lens.core.histograms import bars, count_axis
 from isv_lens.core.sites import site_of
-from isv_lens.core.theme import (
-    AUC_SCALE,
-    BLANK,
-    INK,
-    INVERTED,
-    NEUTRAL,
-    REGULAR,
-    Spec,
-    colour_bar,
-    guide,
-    nothing,
-    numbered_axis,
-    on,
-    panels,
-    plain,
-    themed,
-)
+from isv_lens.core.theme import Spec
 
-KINDS = {"isv": ("ISV", INVERTED), "rsv": ("RSV", REGULAR), "neither": ("neither", NEUTRAL)}
+KINDS = {"isv": ("ISV", theme.INVERTED), "rsv": ("RSV", theme.REGULAR), "neither": ("neither", theme.NEUTRAL)}
 _SYMBOLS = {"isv": "triangle-down", "rsv": "triangle-up", "neither": "circle-open"}
 
 
@@ -41,41 +26,41 @@ def with_effect(heads: pd.DataFrame) -> pd.DataFrame:
 def name_of(row: Any) -> str:
     """Where heads of several models and concepts are drawn together, each has a `pair` that says which."""
     name = f"{site_of(row).title}: {KINDS[row.kind][0]}"
-    return f"{plain(row.pair)}<br>{name}" if hasattr(row, "pair") else name
+    return f"{theme.plain(row.pair)}<br>{name}" if hasattr(row, "pair") else name
 
 
 def overview(heads: pd.DataFrame, min_effect: float, split: str = "validation") -> go.Figure:
     """`heads` has a row for each head, with layer, head, auc, s_mono, s_isv, s_rsv, kind and spoof."""
     title, measured = "Inverted (ISV) and regular (RSV) steering vectors", with_effect(heads).dropna(subset="s_mono")
     if measured.empty:
-        return nothing(title, "No head has a curve to measure: each is flat, or has too few undegraded alphas.")
+        return theme.nothing(title, "No head has a curve to measure: each is flat, or has too few undegraded alphas.")
     groups = {kind: measured[measured["kind"] == kind] for kind in KINDS}
     traces = [_points(kind, rows, y, i) for kind, rows in groups.items() for i, y in enumerate(("effect", "auc"))]
     scores = {KINDS[kind]: groups[kind]["spoof"].dropna().to_numpy() for kind in ("isv", "rsv")}
     histogram = bars(scores) or [{"x": [], "y": []}]  # a panel without a trace is not drawn
-    traces += [trace | on(2) | {"showlegend": False, "legendgroup": trace.get("name")} for trace in histogram]
+    traces += [trace | theme.on(2) | {"showlegend": False, "legendgroup": trace.get("name")} for trace in histogram]
     mono: Spec = {"title": "Monotonicity s<sub>mono</sub>", "range": [-1.1, 1.1], "dtick": 0.5}
     axes: list[tuple[Spec, Spec]] = [
         (mono, {"title": "Effect s<sub>isv</sub> or s<sub>rsv</sub>", "rangemode": "tozero"}),
         (mono, {"title": "AUC", "range": [measured["auc"].min() - 0.02, 1.01]}),
         ({"title": "Spoof score"}, count_axis("Heads", histogram)),
     ]
-    shapes, notes = [guide(2, "x", 0)], [f"{len(heads)} heads on {split}."]
+    shapes, notes = [theme.guide(2, "x", 0)], [f"{len(heads)} heads on {split}."]
     if math.isfinite(min_effect):
-        shapes.append(guide(0, "y", min_effect))
+        shapes.append(theme.guide(0, "y", min_effect))
         notes.append(f"Left, dotted: the least effect, {min_effect:.3g}.")
     if unseen := len(heads) - len(measured):
         notes.append(f"Not shown: {unseen} with no measurable curve.")
     if unscored := sum(groups[kind]["spoof"].isna().sum() for kind in ("isv", "rsv")):
         notes.append(f"Right: without {unscored} with no downstream head.")
-    return themed(title, " ".join(notes), traces, panels(axes) | {"shapes": shapes, "barmode": "overlay"})
+    return theme.themed(title, " ".join(notes), traces, theme.panels(axes) | {"shapes": shapes, "barmode": "overlay"})
 
 
 def threshold_map(frame: pd.DataFrame, split: str = "validation") -> go.Figure:
     """`frame` has a row for each pair of thresholds, with min_mono, min_effect, n_isv, n_rsv and auc."""
     title = "How well the spoof score tells ISVs from RSVs, as the thresholds tighten"
     if frame["auc"].isna().all():
-        return nothing(title, "This needs an ISV and an RSV that both have a spoof score.")
+        return theme.nothing(title, "This needs an ISV and an RSV that both have a spoof score.")
     frame = frame.drop_duplicates(["min_mono", "min_effect"])
     x, monos = pd.factorize(frame["min_mono"], sort=True)
     y, effects = pd.factorize(frame["min_effect"], sort=True)
@@ -87,19 +72,19 @@ def threshold_map(frame: pd.DataFrame, split: str = "validation") -> go.Figure:
         "y": y,
         "mode": "text",
         "text": [f"<b>{auc}</b><br>{row.n_isv} ISV, {row.n_rsv} RSV" for auc, row in rows],
-        "textfont": {"size": 12, "color": np.where((frame["auc"] > 0.89) | (frame["auc"] < 0.2), "white", INK)},
+        "textfont": {"size": 12, "color": np.where((frame["auc"] > 0.89) | (frame["auc"] < 0.2), "white", theme.INK)},
         "hovertext": [
             f"monotonicity ≥ {r.min_mono:.3g}<br>effect ≥ {r.min_effect:.3g}<br>AUC {auc}" for auc, r in rows
         ],
         "hoverinfo": "text",
     }
     layout = {
-        "xaxis": numbered_axis("Least |s<sub>mono</sub>|", monos),
-        "yaxis": numbered_axis("Least effect", effects),
-        "plot_bgcolor": BLANK,
+        "xaxis": theme.numbered_axis("Least |s<sub>mono</sub>|", monos),
+        "yaxis": theme.numbered_axis("Least effect", effects),
+        "plot_bgcolor": theme.BLANK,
     }
     subtitle = f"The AUC over the heads that pass both thresholds on {split}. An AUC from few heads says little."
-    return themed(title, subtitle, [cells | AUC_SCALE | colour_bar("AUC"), labels], layout)
+    return theme.themed(title, subtitle, [cells | theme.AUC_SCALE | theme.colour_bar("AUC"), labels], layout)
 
 
 def _points(kind: str, rows: pd.DataFrame, column: str, panel: int) -> Spec:
@@ -119,5 +104,5 @@ def _points(kind: str, rows: pd.DataFrame, column: str, panel: int) -> Spec:
         "showlegend": panel == 0,
         "hovertext": hover,
         "hoverinfo": "text",
-        **on(panel),
+        **theme.on(panel),
     }

@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from isv_lens.core import theme
 from isv_lens.core.maps import map_cells, map_grid, map_layout
 from isv_lens.core.sites import Shape, site_of
-from isv_lens.core.theme import DIVERGING, INK, INVERTED, REGULAR, SMALL_ALPHA, Spec, cross, guide, on, panels, themed
+from isv_lens.core.theme import Spec
 
 _MARKS = {"uncertain": "?", "reverses": "±"}
 _BESIDE = ("near_zero", "behaviour")
@@ -14,17 +15,19 @@ _BESIDE = ("near_zero", "behaviour")
 
 def spoof_map(frame: pd.DataFrame, shape: Shape, concept: str) -> go.Figure:
     """Heads that were not scored are grey, and undefined ones are crossed, so that neither looks like 0."""
-    limit = f" ({SMALL_ALPHA})" if (frame["method"] == "gradient").any() else ""
+    limit = f" ({theme.SMALL_ALPHA})" if (frame["method"] == "gradient").any() else ""
     hover = [
         f"{site_of(row).title}: {row.verdict}<br>spoof {row.spoof:+.3g}{limit}<br>"
         f"95% interval [{row.ci_low:+.3g}, {row.ci_high:+.3g}]<br>AUC {row.auc:.3f}"
         + "".join(f"<br>{name} {value:+.3g}" for name in _BESIDE if np.isfinite(value := getattr(row, name, np.nan)))
         for row in frame.itertuples()
     ]
-    cells = map_cells(frame, shape[:2], "spoof", hover, "Spoof score") | {
-        "colorscale": DIVERGING,
+    places = frame["layer"], frame["head"], shape[:2]
+    cells = map_cells(*places, frame["spoof"], hover) | {
+        **theme.colour_bar("Spoof score"),
+        "colorscale": theme.DIVERGING,
         "zmid": 0,
-        "text": map_grid(frame, shape[:2], frame["verdict"].map(_MARKS).fillna(""), ""),
+        "text": map_grid(*places, frame["verdict"].map(_MARKS).fillna(""), ""),
         "texttemplate": "%{text}",
         "textfont": {"size": 11},
     }
@@ -33,21 +36,24 @@ def spoof_map(frame: pd.DataFrame, shape: Shape, concept: str) -> go.Figure:
         "x": undefined["layer"],
         "y": undefined["head"],
         "mode": "markers",
-        "marker": cross(),
+        "marker": theme.cross(),
         "text": [site_of(row).title for row in undefined.itertuples()],
         "hovertemplate": "%{text}: undefined, no downstream head<extra></extra>",
     }
     subtitle = (
         "Blue: inverted. Orange: regular. ±: reverses near alpha 0. ?: uncertain. Cross: undefined. Grey: not scored."
     )
-    return themed(f"Spoof scores for {concept}{limit}", subtitle, [cells, crosses], map_layout(shape[:2]))
+    return theme.themed(f"Spoof scores for {concept}{limit}", subtitle, [cells, crosses], map_layout(shape[:2]))
 
 
 def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:
     """`frame` has a row for each downstream head and alpha, with layer, head, auc, gamma, alpha and kappa."""
     mean = frame.groupby("alpha")["kappa"].mean()
     n_heads = len(frame) // len(mean)
-    sides = ("Γ &lt; 0", INVERTED, frame[frame["gamma"] < 0]), ("Γ ≥ 0", REGULAR, frame[frame["gamma"] >= 0])
+    sides = (
+        ("Γ &lt; 0", theme.INVERTED, frame[frame["gamma"] < 0]),
+        ("Γ ≥ 0", theme.REGULAR, frame[frame["gamma"] >= 0]),
+    )
     traces = [trace for side in sides for trace in _side(*side, n_alphas=len(mean), n_heads=n_heads)]
     traces.append(
         {
@@ -55,7 +61,7 @@ def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:
             "y": mean,
             "name": "mean",
             "mode": "lines+markers",
-            "line": {"color": INK},
+            "line": {"color": theme.INK},
             "hovertemplate": "Mean<br>alpha %{x:.3g}<br>κ %{y:.3g}<extra></extra>",
         }
     )
@@ -66,7 +72,9 @@ def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:
     subtitle = (
         f"A line and a point for each downstream head ({n_heads}). Γ is a line's slope, and the score their mean."
     )
-    return themed(title, subtitle, traces, panels(axes) | {"shapes": [guide(0, "y", 0), guide(1, "y", 0)]})
+    return theme.themed(
+        title, subtitle, traces, theme.panels(axes) | {"shapes": [theme.guide(0, "y", 0), theme.guide(1, "y", 0)]}
+    )
 
 
 def _side(name: str, colour: str, rows: pd.DataFrame, n_alphas: int, n_heads: int) -> list[Spec]:
@@ -91,7 +99,7 @@ def _side(name: str, colour: str, rows: pd.DataFrame, n_alphas: int, n_heads: in
         "mode": "markers",
         "marker": {"color": colour, "size": 7 if n_heads < 200 else 5, "opacity": 0.8},
         "hovertemplate": "Head %{text}<br>AUC %{x:.3f}<br>Γ %{y:.3g}<extra></extra>",
-        **on(1),
+        **theme.on(1),
     }
     return [trace | {"name": f"{name} ({len(heads)})", "legendgroup": name} for trace in (curves, points)]
 

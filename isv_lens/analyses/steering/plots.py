@@ -8,23 +8,9 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from isv_lens.core.theme import (
-    BLANK,
-    GREEN,
-    INK,
-    NEUTRAL,
-    PURPLE,
-    SMALL_ALPHA,
-    Spec,
-    colour_bar,
-    cross,
-    guide,
-    numbered_axis,
-    on,
-    panels,
-    plain,
-    themed,
-)
+from isv_lens.analyses.steering.grid import SIGNS
+from isv_lens.core import theme
+from isv_lens.core.theme import Spec
 
 METHODS = {
     "baseline": "Unsteered",
@@ -33,7 +19,13 @@ METHODS = {
     "optimised": "Optimised",
     "random-flip": "Random flips",
 }
-_COLOURS = {"baseline": INK, "iti": PURPLE, "iti-rrf": GREEN, "optimised": "#882255", "random-flip": NEUTRAL}
+_COLOURS = {
+    "baseline": theme.INK,
+    "iti": theme.PURPLE,
+    "iti-rrf": theme.GREEN,
+    "optimised": "#882255",
+    "random-flip": theme.NEUTRAL,
+}
 _GOALS = {"promote": "<b>Promote</b> (higher is better)", "suppress": "<b>Suppress</b> (lower is better)"}
 _MOST_NUMBERED = 8  # columns in which a score still fits its cell
 
@@ -41,22 +33,20 @@ _MOST_NUMBERED = 8  # columns in which a score still fits its cell
 def comparison(table: pd.DataFrame, scorer_name: str, gradient: bool = False) -> go.Figure:
     """`table` has a row for each method and goal. `gradient` says that the flips came from that method."""
     traces, axes, titles, shapes = [], [], [], []
-    for i, (goal, own) in enumerate(table.groupby("goal", sort=False)):
-        rows = {row.method: row for row in own.itertuples()}
-        traces += [_estimate(row, x) | on(i) for x, row in enumerate(rows.values())]
+    for i, (goal, of_goal) in enumerate(table.groupby("goal", sort=False)):
+        rows = {row.method: row for row in of_goal.itertuples()}
+        traces += [_estimate(row, x) | theme.on(i) for x, row in enumerate(rows.values())]
         ticks = {"tickvals": list(range(len(rows))), "ticktext": [_label(row) for row in rows.values()], "tickangle": 0}
-        score = {"matches": "y"} if i else {"title": f"Score ({plain(scorer_name)})"}
+        score = {"matches": "y"} if i else {"title": f"Score ({theme.plain(scorer_name)})"}
         axes.append((ticks | {"range": [-0.5, len(rows) - 0.5]}, score))
         rrf = rows["iti-rrf"]
         titles.append(f"{_GOALS[goal]}<br>ITI-RRF's gain over ITI: {_span(rrf.gain, rrf.gain_low, rrf.gain_high, '+')}")
-        shapes.append(guide(i, "y", rows["baseline"].score))
+        shapes.append(theme.guide(i, "y", rows["baseline"].score))
     subtitle = f"Means with 95% intervals. The gain is towards the goal, paired by question.{_flips(gradient)}"
     # Five labels do not fit into half of the width.
-    layout = panels(axes, titles, columns=1 if "optimised" in rows else len(axes), gap=0.07) | {
-        "shapes": shapes,
-        "showlegend": False,
-    }
-    return themed("ITI and ITI-RRF on test, each with its own k and alpha", subtitle, traces, layout)
+    layout = theme.panels(axes, titles, columns=1 if "optimised" in rows else len(axes), gap=0.07)
+    layout |= {"shapes": shapes, "showlegend": False}
+    return theme.themed("ITI and ITI-RRF on test, each with its own k and alpha", subtitle, traces, layout)
 
 
 def search_grid(grid: pd.DataFrame, scorer_name: str, gradient: bool = False) -> go.Figure:
@@ -65,25 +55,26 @@ def search_grid(grid: pd.DataFrame, scorer_name: str, gradient: bool = False) ->
     ks, sizes = np.unique(grid["k"]), np.unique(grid["alpha"].abs())
     grid = grid.assign(x=np.searchsorted(sizes, grid["alpha"].abs()), y=np.searchsorted(ks, grid["k"]))
     pairs = list(itertools.product(grid["goal"].unique(), grid["method"].unique()))
-    signs = {"promote": 1, "suppress": -1}
-    axes = [(numbered_axis("alpha", signs[goal] * sizes), numbered_axis("Heads k", ks)) for goal, _ in pairs]
+    axes = [
+        (theme.numbered_axis("alpha", SIGNS[goal] * sizes), theme.numbered_axis("Heads k", ks)) for goal, _ in pairs
+    ]
     titles = [f"{METHODS[method]}: {_GOALS[goal]}" for goal, method in pairs]
-    layout = panels(axes, titles, columns=2, height=max(130, 30 * len(ks)), gap=0.08)
+    layout = theme.panels(axes, titles, columns=2, height=max(130, 30 * len(ks)), gap=0.08)
     traces = []
     for i, (goal, method) in enumerate(pairs):
         cells = grid[(grid["goal"] == goal) & (grid["method"] == method)]
         # The two methods of a goal share one scale, or their colours could not be compared.
-        scale = f"coloraxis{i // 2 + 1 if i > 1 else ''}"
-        traces += [trace | on(i) for trace in _cells(cells, (len(ks), len(sizes)), scale)]
-        low, high = layout[f"yaxis{on(i)['yaxis'][1:]}"]["domain"]
+        scale = theme.numbered("coloraxis", i // 2)
+        traces += [trace | theme.on(i) for trace in _cells(cells, (len(ks), len(sizes)), scale)]
+        low, high = layout[theme.numbered("yaxis", i)]["domain"]
         layout[scale] = {
             "colorscale": [[0, "#FFFFFF"], [1, "#1FAF87"]],
             "reversescale": goal == "suppress",
-            **colour_bar("Score", y=(low + high) / 2, len=high - low, ypad=0),
+            **theme.colour_bar("Score", y=(low + high) / 2, len=high - low, ypad=0),
         }
     subtitle = f"Darker is better. Frame: chosen. Cross: degraded. Grey: not tried.{_flips(gradient)}"
-    layout |= {"plot_bgcolor": BLANK, "showlegend": False}
-    return themed(f"The search for k and alpha on validation ({scorer_name})", subtitle, traces, layout)
+    layout |= {"plot_bgcolor": theme.BLANK, "showlegend": False}
+    return theme.themed(f"The search for k and alpha on validation ({scorer_name})", subtitle, traces, layout)
 
 
 def _estimate(row: Any, x: int) -> Spec:
@@ -126,9 +117,12 @@ def _cells(cells: pd.DataFrame, shape: tuple[int, int], scale: str) -> list[Spec
     ]
     return [
         {"type": "heatmap", "z": z, "coloraxis": scale, "xgap": 1, "ygap": 1, "hoverinfo": "skip"},
-        {"x": degraded["x"], "y": degraded["y"], "mode": "markers", "marker": cross(), "hoverinfo": "skip"},
+        {"x": degraded["x"], "y": degraded["y"], "mode": "markers", "marker": theme.cross(), "hoverinfo": "skip"},
         {"x": cells["x"], "y": cells["y"], "mode": "text", "text": numbers, "hovertext": hover, "hoverinfo": "text"},
-        *(frame | {"mode": "lines", "line": {"color": INK, "width": 2.5}, "hoverinfo": "skip"} for frame in frames),
+        *(
+            frame | {"mode": "lines", "line": {"color": theme.INK, "width": 2.5}, "hoverinfo": "skip"}
+            for frame in frames
+        ),
     ]
 
 
@@ -137,4 +131,4 @@ def _span(value: float, low: float, high: float, sign: str = "") -> str:
 
 
 def _flips(gradient: bool) -> str:
-    return f" Flips by {SMALL_ALPHA}." if gradient else ""
+    return f" Flips by {theme.SMALL_ALPHA}." if gradient else ""

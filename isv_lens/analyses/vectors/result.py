@@ -142,14 +142,14 @@ class Vectors(Result):
 
     def plot(self, head: SiteLike | None = None) -> "Figure":
         """The layer by head map of AUC, or the projections of the validation examples on one head's vector."""
-        from isv_lens.core import histograms, maps
+        from isv_lens.analyses.vectors import plots
 
         if head is None:
-            return maps.auc_map(self.to_frame(), self.provenance.concept)
+            return plots.auc_map(self.to_frame(), self.provenance.concept)
         layer, index = head = self.shape.head(head)
         frame = pd.DataFrame({"projection": self.projections[:, layer, index], "positive": self.positive})
         title = f"{head.title} on {self.provenance.concept}: AUC {self.auc[head]:.3f}"
-        return histograms.projections(frame, title)
+        return plots.projections(frame, title)
 
     def csv_files(self) -> dict[str, pd.DataFrame]:
         return {}
