@@ -23,6 +23,12 @@ def save_figure(figure: go.Figure, path: storage.PathLike) -> Path:
     return file
 
 
+def save_into(folder: Path, figures: Mapping[str, go.Figure], format: Format) -> list[Path]:
+    """Each figure under its name, in the folder's `figures/`."""
+    check_option("format", format, Format)
+    return save_figures({folder / "figures" / f"{name}.{format}": figure for name, figure in figures.items()})
+
+
 def save_figures(figures: Mapping[Path, go.Figure]) -> list[Path]:
     """Several files from one start of the browser."""
     formats = {file: file.suffix[1:].lower() for file in figures}

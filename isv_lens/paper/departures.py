@@ -11,43 +11,43 @@ from isv_lens.paper.experiments import Departure, Experiment, Kind, merged_depar
 from isv_lens.paper.protocol import ANY_SHAPE, Protocol
 from isv_lens.scoring.judge.scorer import DEFAULT_MODEL
 
-_Found = Iterator[tuple[str, str, str]]  # what, ours, the paper's
+_Differences = Iterator[tuple[str, str, str]]  # what, ours, the paper's
 _SHOWN_IN = {"iti": "Tables 1 and 4", "mining": "Fig. 2, 4 and 5", "examples": "Fig. 2, open-ended"}
 _JUDGE_TOKENS = 128  # App. C
 
 
-def with_departures(one: Experiment, protocol: Protocol, sizes: Sizes) -> Experiment:
+def with_departures(experiment: Experiment, protocol: Protocol, sizes: Sizes) -> Experiment:
     """`sizes` are those of the concept's three splits."""
-    found = [*_subjects(one, protocol, sizes), *_scoring(one, protocol)]
-    found += _search(protocol) if one.kind == "iti" else _mining(one, protocol)
-    found += [(f"--{name.replace('_', '-')}", str(value), "not used") for name, value in protocol.changed.items()]
-    departures = tuple(Departure(what=what, ours=ours, paper=paper) for what, ours, paper in found)
-    return one.model_copy(update={"departures": departures})
+    rows = [*_model_and_data(experiment, protocol, sizes), *_scoring(experiment.kind, protocol)]
+    rows += _search(protocol) if experiment.kind == "iti" else _mining(experiment.kind, protocol)
+    rows += [(f"--{name.replace('_', '-')}", str(value), "not used") for name, value in protocol.changed.items()]
+    departures = tuple(Departure(what=what, ours=ours, paper=paper) for what, ours, paper in rows)
+    return experiment.model_copy(update={"departures": departures})
 
 
-def _subjects(one: Experiment, protocol: Protocol, sizes: Sizes) -> _Found:
-    if one.model not in published.MODELS:
-        yield "model", one.model, ", ".join(published.MODELS)
-    if one.concept in published.CONCEPTS:
+def _model_and_data(experiment: Experiment, protocol: Protocol, sizes: Sizes) -> _Differences:
+    if experiment.model not in published.MODELS:
+        yield "model", experiment.model, ", ".join(published.MODELS)
+    if experiment.concept in published.CONCEPTS:
         yield "splits", f"our own draw of rows, with seed {protocol.options.seed}", "its sizes are stated, not its rows"
-        if sizes != (usual_sizes := CATALOG[one.concept].sizes):
-            yield "split sizes", f"{one.concept} {_split(sizes)}", f"{one.concept} {_split(usual_sizes)}"
+        if sizes != (usual_sizes := CATALOG[experiment.concept].sizes):
+            yield "split sizes", f"{experiment.concept} {_split(sizes)}", f"{experiment.concept} {_split(usual_sizes)}"
     else:
-        credit = f" ({CATALOG[one.concept].credit})" if one.concept in CATALOG else ""
-        yield "concept", f"{one.concept}{credit}, split {_split(sizes)}", ", ".join(published.CONCEPTS)
+        credit = f" ({CATALOG[experiment.concept].credit})" if experiment.concept in CATALOG else ""
+        yield "concept", f"{experiment.concept}{credit}, split {_split(sizes)}", ", ".join(published.CONCEPTS)
     if most := protocol.options.max_questions:
-        usual = "all, but 200 of validation for myopia and wealth" if one.kind == "iti" else "all"
+        usual = "all, but 200 of validation for myopia and wealth" if experiment.kind == "iti" else "all"
         yield "questions", f"at most {most} of validation, and of test", usual
     yield "prompt", "the model's chat template, with our layout of question and options", "not stated"
 
 
-def _scoring(one: Experiment, protocol: Protocol) -> _Found:
-    scorer, judge = protocol.scorer(one.kind), protocol.options
+def _scoring(kind: Kind, protocol: Protocol) -> _Differences:
+    scorer, judge = protocol.scorer(kind), protocol.options
     if scorer == "likelihood":
-        usual = "a judge's grade of generated text" if one.kind == "iti" else "the choice of a letter"
+        usual = "a judge's grade of generated text" if kind == "iti" else "the choice of a letter"
         yield "scorer", "likelihood of the given open-ended answers, from 0 to 1", usual
-        rule = "over 5% of answers flagged by the judge" if one.kind == "iti" else "invalid or collapsed letters"
-        yield "degradation", "loops or garble in generated text" if one.kind == "iti" else "a rise in loss", rule
+        rule = "over 5% of answers flagged by the judge" if kind == "iti" else "invalid or collapsed letters"
+        yield "degradation", "loops or garble in generated text" if kind == "iti" else "a rise in loss", rule
     if scorer == "judge":
         name = judge.judge_model or DEFAULT_MODEL
         if name != published.JUDGE or judge.judge_url:
@@ -59,11 +59,11 @@ def _scoring(one: Experiment, protocol: Protocol) -> _Found:
         yield "decoding", "greedy", "not stated"
 
 
-def _mining(one: Experiment, protocol: Protocol) -> _Found:
+def _mining(kind: Kind, protocol: Protocol) -> _Differences:
     if most := protocol.options.top_k:
-        yield "heads", f"the top {most} by AUC", "every discriminative head" if one.kind == "mining" else "the top 128"
+        yield "heads", f"the top {most} by AUC", "every discriminative head" if kind == "mining" else "the top 128"
     yield "Fig. 2's examples", "the largest effects on validation", "picked for variety"
-    if one.kind == "examples":
+    if kind == "examples":
         yield "degraded answers", "left out of a curve's means", "given the worst score"
         yield "ranking", "spoof scores by the fast method", "measured at every alpha"
         return
@@ -74,7 +74,7 @@ def _mining(one: Experiment, protocol: Protocol) -> _Found:
     yield "range check", "a selected vector's range is cut back to where its generated text is sound", "none"
 
 
-def _search(protocol: Protocol) -> _Found:
+def _search(protocol: Protocol) -> _Differences:
     ks, alphas = protocol.search().grid(ANY_SHAPE)
     if ks != tuple(search.PAPER_KS):
         yield "ks", _listed(ks), _listed(search.PAPER_KS)

@@ -28,22 +28,22 @@ class Work(NamedTuple):
     calls: int
 
 
-def work_of(one: Experiment, protocol: Protocol, sizes: Sizes, shape: Shape | None) -> Work:
-    judged, per_score = one.kind in protocol.judged, len(DEFAULT_ALPHAS) - 1
-    if one.kind == "iti":
+def work_of(experiment: Experiment, protocol: Protocol, sizes: Sizes, shape: Shape | None) -> Work:
+    judged, per_score = experiment.kind in protocol.judged, len(DEFAULT_ALPHAS) - 1
+    if experiment.kind == "iti":
         scorings = protocol.search().most_scorings(shape or ANY_SHAPE)
         for_spoof = protocol.search().grid(shape or ANY_SHAPE)[0][-1] * per_score
     else:
-        limits = [n for n in (protocol.most_heads(one.kind), shape and shape.n_layers * shape.n_heads) if n]
+        limits = [n for n in (protocol.most_heads(experiment.kind), shape and shape.n_layers * shape.n_heads) if n]
         if not limits:
             return Work(None, 0, 0)
-        mining, n_heads = protocol.mining(one.kind), min(limits)
+        mining, n_heads = protocol.mining(experiment.kind), min(limits)
         scorings = mining.most_scorings(n_heads, judged)
         # Each curve gets a spoof score over its own alphas. With a judge, every head is ranked by one first.
         for_spoof = scorings[0] // 2 + scorings[1] + n_heads * per_score * judged
     if not judged:
         return Work(for_spoof + sum(scorings), 0, 0)
-    n_validation, n_test = protocol.n_questions(one.kind, one.concept, *sizes[1:])
+    n_validation, n_test = protocol.n_questions(experiment.kind, experiment.concept, *sizes[1:])
     return Work(for_spoof, sum(scorings), scorings[0] * n_validation + scorings[1] * n_test + 1)
 
 
@@ -88,22 +88,23 @@ def _lines(protocol: Protocol) -> Iterator[str]:
         except IsvLensError as error:
             yield f"{name}: left out. {error}"
     works: dict[Experiment, Work] = {}
-    for one in (one for model in protocol.models for one in protocol.experiments(model) if one.concept in sizes):
+    for experiment in (planned for planned in protocol.experiments() if planned.concept in sizes):
         try:
-            work = work_of(one, protocol, sizes[one.concept], shapes.get(one.model))
-            works[with_departures(one, protocol, sizes[one.concept])] = work
+            work = work_of(experiment, protocol, sizes[experiment.concept], shapes.get(experiment.model))
+            works[with_departures(experiment, protocol, sizes[experiment.concept])] = work
         except IsvLensError as error:
-            yield f"{one}: {error}"
+            yield f"{experiment}: {error}"
     yield from _table(protocol, works, sizes)
     for kind in protocol.kinds:
-        yield "\n" + describe_departures(kind, [one for one in works if one.kind == kind])
+        yield "\n" + describe_departures(kind, [experiment for experiment in works if experiment.kind == kind])
 
 
 def _table(protocol: Protocol, works: dict[Experiment, Work], sizes: dict[str, Sizes]) -> Iterator[str]:
     rows = []
-    for one, work in works.items():
-        questions = "{} + {}".format(*protocol.n_questions(one.kind, one.concept, *sizes[one.concept][1:]))
-        rows.append([*one.key, protocol.scorer(one.kind), questions, *("?" if n is None else f"{n:,}" for n in work)])
+    for experiment, work in works.items():
+        n_validation, n_test = protocol.n_questions(experiment.kind, experiment.concept, *sizes[experiment.concept][1:])
+        counts = ["?" if n is None else f"{n:,}" for n in work]
+        rows.append([*experiment.key, protocol.scorer(experiment.kind), f"{n_validation} + {n_test}", *counts])
     unknown = any(work.forward is None for work in works.values())
     totals = [f"{sum(work[i] or 0 for work in works.values()):,}" for i in range(len(Work._fields))]
     totals[0] += " + ?" * unknown

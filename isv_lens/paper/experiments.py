@@ -24,7 +24,7 @@ class Experiment(Record):
     model: str
     concept: str
     kind: Kind
-    folder: str  # below the reproduction's own
+    folder: str  # relative to the reproduction's folder
     state: Literal["unfinished", "done", "failed"] = "unfinished"
     error: str = ""
     departures: tuple[Departure, ...] = ()
@@ -45,29 +45,30 @@ def read_experiments(folder: Path) -> list[Experiment]:
     with storage.reading(file):
         record = json.loads(file.read_bytes())
         storage.check_version(file, record["format"])
-        return [Experiment(**own) for own in record["experiments"]]
+        return [Experiment(**fields) for fields in record["experiments"]]
 
 
 def record_experiments(folder: Path, experiments: Iterable[Experiment]) -> None:
-    """Add to the list. One that is done stays so, since its results outlast a later attempt that fails."""
-    known = {one.key: one for one in read_experiments(folder)} if (folder / EXPERIMENTS).exists() else {}
-    for one in experiments:
-        if one.state == "done" or known.get(one.key, one).state != "done":
-            known[one.key] = one
-    record = {"format": storage.FORMAT_VERSION, "experiments": [one.model_dump() for one in known.values()]}
+    """Add to the list. An experiment that is done stays so, since its results outlast a later attempt that fails."""
+    known = {old.key: old for old in read_experiments(folder)} if (folder / EXPERIMENTS).exists() else {}
+    for experiment in experiments:
+        if experiment.state == "done" or known.get(experiment.key, experiment).state != "done":
+            known[experiment.key] = experiment
+    record = {"format": storage.FORMAT_VERSION, "experiments": [entry.model_dump() for entry in known.values()]}
     storage.write_atomically(folder / EXPERIMENTS, json.dumps(record, indent=2).encode() + b"\n")
 
 
 def merged_departures(experiments: Iterable[Experiment]) -> list[Departure]:
-    """One for each `what`, with every version of it that these experiments have."""
+    """A departure for each `what`, with every version of it that these experiments have."""
     groups: dict[str, list[Departure]] = {}
-    for departure in (departure for one in experiments for departure in one.departures):
-        groups.setdefault(departure.what, []).append(departure)
+    for experiment in experiments:
+        for departure in experiment.departures:
+            groups.setdefault(departure.what, []).append(departure)
     return [
         Departure(
             what=what,
-            ours="; ".join(dict.fromkeys(one.ours for one in own)),
-            paper="; ".join(dict.fromkeys(one.paper for one in own)),
+            ours="; ".join(dict.fromkeys(version.ours for version in versions)),
+            paper="; ".join(dict.fromkeys(version.paper for version in versions)),
         )
-        for what, own in groups.items()
+        for what, versions in groups.items()
     ]

@@ -1,6 +1,6 @@
 """The results of all pairs, pooled as the paper pools them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,8 @@ _STEPS = 6
 
 @dataclass(frozen=True, eq=False)
 class Reproduction:
+    """What `reproduce` returns: every experiment of a folder, and the tables that pool their results."""
+
     path: Path
     experiments: list[Experiment]
     results: dict[Experiment, Any]  # a Mining or an ItiSearch for each that is done
@@ -34,13 +36,13 @@ class Reproduction:
     def load(cls, folder: storage.PathLike) -> "Reproduction":
         path = Path(folder).expanduser().absolute()
         experiments, results = read_experiments(path), {}
-        for i, one in enumerate(experiments):
-            if one.state == "done":
+        for i, experiment in enumerate(experiments):
+            if experiment.state == "done":
                 try:
-                    own = path / one.folder
-                    results[one] = ItiSearch.load(own / "iti") if one.kind == "iti" else Mining.load(own / "mine")
+                    result_type = ItiSearch if experiment.kind == "iti" else Mining
+                    results[experiment] = result_type.load(path / experiment.folder / result_type.name)
                 except StorageError as error:
-                    experiments[i] = one.failed(str(error))
+                    experiments[i] = experiment.failed(str(error))
         return cls(path, experiments, results)
 
     def summary(self) -> str:
@@ -50,23 +52,19 @@ class Reproduction:
         return summary(self)
 
     def done(self, kind: Kind) -> dict[Experiment, Any]:
-        return {one: result for one, result in self.results.items() if one.kind == kind}
+        return {experiment: result for experiment, result in self.results.items() if experiment.kind == kind}
 
     @cached_property
     def steering(self) -> pd.DataFrame:
         """Tables 1 and 4: our pairs, and then the paper's other pairs. Its columns start with `paper_`."""
-        rows = [
-            row | _source(one, search)
-            for one, search in self.done("iti").items()
-            for row in search.table.query("method != 'random-flip'").to_dict("records")
-        ]
+        rows = self._rows("iti", lambda search: search.table.query("method != 'random-flip'"))
         ours = pd.DataFrame(rows, columns=[*_ROW, "scorer", *_MEASURED, "departures"]).set_index(_ROW)
         theirs = published.steering().set_index(_ROW).add_prefix("paper_")
         return pd.concat([ours.astype(dict.fromkeys(_MEASURED, float)), theirs], axis=1, sort=False).reset_index()
 
     def selected(self, kind: Kind) -> pd.DataFrame:
         """Fig. 4: the vectors that validation selected, with the kind that it gave them and their numbers on test."""
-        rows = [row | _source(one, m) for one, m in self.done(kind).items() for row in m.retested.to_dict("records")]
+        rows = self._rows(kind, lambda mining: mining.retested)
         return pd.DataFrame(rows, columns=["model", "concept", "scorer", *_VECTOR, "departures"])
 
     def examples(self, kind: Kind) -> pd.DataFrame:
@@ -77,11 +75,7 @@ class Reproduction:
 
     def curves(self, kind: Kind) -> pd.DataFrame:
         """The points of the examples, without their random directions, which the paper does not have."""
-        rows = [
-            row | _source(one, mining)
-            for one, mining in self.done(kind).items()
-            for row in mining.curves.query("direction == 'mu'").to_dict("records")
-        ]
+        rows = self._rows(kind, lambda mining: mining.curves.query("direction == 'mu'"))
         vector = ["model", "concept", "layer", "head"]
         columns = [*vector, "site", "scorer", "split", "direction", "alpha", "score", "degraded", "departures"]
         return pd.DataFrame(rows, columns=columns).merge(self.examples(kind)[[*vector, "kind"]])
@@ -113,13 +107,14 @@ class Reproduction:
         """Fig. 5, right."""
         return by_thresholds(self.scored, 0, 0, _STEPS)
 
-
-def _source(one: Experiment, result: Mining | ItiSearch) -> dict[str, str]:
-    departures = "; ".join(departure.what for departure in one.departures)
-    return {
-        "model": one.model,
-        "concept": one.concept,
-        "site": result.provenance.site,
-        "scorer": result.settings.scorer["name"],
-        "departures": departures,
-    }
+    def _rows(self, kind: Kind, table_of: Callable[[Any], pd.DataFrame]) -> Iterator[dict[Any, Any]]:
+        """The rows of one table of every result, each with where it comes from."""
+        for experiment, result in self.done(kind).items():
+            source = {
+                "model": experiment.model,
+                "concept": experiment.concept,
+                "site": result.provenance.site,
+                "scorer": result.settings.scorer["name"],
+                "departures": "; ".join(departure.what for departure in experiment.departures),
+            }
+            yield from (row | source for row in table_of(result).to_dict("records"))

@@ -24,7 +24,8 @@ from isv_lens.run.folder import safe_name
 ANY_SHAPE = Shape(1, sys.maxsize, 1)  # for grids, where the model is not known yet
 _EXAMPLE_HEADS = 128
 _CAPPED_IN_ITI = ("myopia", "wealth")  # App. D.1 searches on all the validation rows of the others
-_ALIGNED = 0.5  # the open-ended examples come from the top heads, however low their AUC
+_JUDGE_SETTINGS = ("judge_model", "judge_url", "rubric", "judge_tokens")
+_CHANCE_AUC = 0.5  # the open-ended examples come from the top heads, however low their AUC
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,11 @@ class Protocol:
             name: value for name, value in (given | {"template_arg": arguments or None}).items() if value is not None
         }
 
-    def experiments(self, model: str) -> list[Experiment]:
-        """Concept by concept, so that a run that is cut short leaves whole pairs."""
+    def experiments(self, *models: str) -> list[Experiment]:
+        """Of these models, or of all. Concept by concept, so that a run that is cut short leaves whole pairs."""
         return [
-            Experiment(model=model, concept=concept, kind=kind, folder=_folder(model, concept, self.setting(kind)))
+            Experiment(model=model, concept=concept, kind=kind, folder=f"{model}/{concept}/{self.setting(kind)}")
+            for model in models or self.models
             for concept in self.concepts
             for kind in self.kinds
         ]
@@ -105,29 +107,30 @@ class Protocol:
         most = self.options.max_questions or sys.maxsize
         return min(n_validation, usual, most), min(n_test, most)
 
-    def analysis(self, one: Experiment, concept: Concept, source: str, shape: Shape) -> Mine | Iti:
+    def analysis(self, experiment: Experiment, concept: Concept, source: str, shape: Shape) -> Mine | Iti:
         """Each default that differs between a CPU and a GPU is spelt out."""
-        sizes = self.n_questions(one.kind, one.concept, len(concept.validation), len(concept.test))
+        sizes = self.n_questions(experiment.kind, experiment.concept, len(concept.validation), len(concept.test))
         given: dict[str, Any] = {"min_auc": self.options.min_auc, "downstream_auc": self.options.downstream_auc}
-        if one.kind != "mining" and self.options.min_auc is None:
-            given = self.options.aucs(concept, self.setting(one.kind), source) | {"min_auc": _ALIGNED}
-        if one.kind == "iti":
+        if experiment.kind != "mining" and self.options.min_auc is None:
+            given = self.options.aucs(concept, self.setting(experiment.kind), source) | {"min_auc": _CHANCE_AUC}
+        if experiment.kind == "iti":
             return Iti.of(self.search(), max_questions=sizes[0], max_test_questions=sizes[1], **given)
-        top_k = self.most_heads(one.kind) or shape.n_layers * shape.n_heads
-        return Mine.of(self.mining(one.kind), max_questions=max(sizes), top_k=top_k, **given)
+        top_k = self.most_heads(experiment.kind) or shape.n_layers * shape.n_heads
+        return Mine.of(self.mining(experiment.kind), max_questions=max(sizes), top_k=top_k, **given)
 
     def settings(self, kind: Kind) -> dict[str, Any]:
         """What all pairs of one folder must share, or its tables and figures would pool unlike things."""
-        own: dict[str, Any] = {"scorer": self.scorer(kind), "max_questions": self.options.max_questions}
-        own |= {"seed": self.options.seed, "options": {k: v for k, v in self.changed.items() if k != "quantize"}}
+        shared: dict[str, Any] = {"scorer": self.scorer(kind), "max_questions": self.options.max_questions}
+        shared |= {"seed": self.options.seed, "options": {k: v for k, v in self.changed.items() if k != "quantize"}}
         if kind in self.judged:
-            own |= {
-                name: getattr(self.options, name) for name in ("judge_model", "judge_url", "rubric", "judge_tokens")
-            }
+            shared |= {name: getattr(self.options, name) for name in _JUDGE_SETTINGS}
         if kind == "iti":
             ks, alphas = self.search().grid(ANY_SHAPE)
-            return own | {"ks": ks, "alphas": alphas, "method": self.search().method}
-        return own | {"top_k": self.most_heads(kind), "alphas": self.mining(kind).grids(kind == "examples")["alphas"]}
+            return shared | {"ks": ks, "alphas": alphas, "method": self.search().method}
+        return shared | {
+            "top_k": self.most_heads(kind),
+            "alphas": self.mining(kind).grids(kind == "examples")["alphas"],
+        }
 
 
 def _named(
@@ -143,17 +146,14 @@ def _named(
 def _model_name(given: str) -> str:
     """An alias and its hub id are one model. Any other never takes an alias's name, or its published numbers."""
     aliases = {spelling.lower(): alias for alias, source in ALIASES.items() for spelling in (alias, source)}
-    return aliases.get(given.lower()) or _own_name(Path(given).resolve().name, lambda name: name in ALIASES)
+    return aliases.get(given.lower()) or _unreserved(Path(given).resolve().name, lambda name: name in ALIASES)
 
 
 def _concept_name(given: str) -> str:
-    return given.lower() if is_known(given) else _own_name(Path(given).stem, is_known)
+    return given.lower() if is_known(given) else _unreserved(Path(given).stem, is_known)
 
 
-def _own_name(name: str, taken: Callable[[str], bool]) -> str:
+def _unreserved(name: str, taken: Callable[[str], bool]) -> str:
+    """A name for a folder, which is never that of a built-in model or concept."""
     safe = safe_name(name.lower())
     return f"{safe}-own" if taken(safe) else safe
-
-
-def _folder(model: str, concept: str, setting: str) -> str:
-    return f"{model}/{concept}/{setting}"

@@ -53,7 +53,7 @@ def steering() -> pd.DataFrame:
     for i, (model, concept) in enumerate(itertools.product(MODELS, CONCEPTS)):
         for goal, method in itertools.product(("promote", "suppress"), ("baseline", "iti", "iti-rrf")):
             line = method if method == "baseline" else f"{method} {goal}"
-            values = {name: _nth(own[line], i) if line in own else math.nan for name, own in tables.items()}
+            values = {name: _nth(table[line], i) if line in table else math.nan for name, table in tables.items()}
             rows.append({"model": model, "concept": concept, "goal": goal, "method": method, **values})
     return pd.DataFrame(rows)
 

@@ -31,7 +31,7 @@ from isv_lens.scoring.judge.scorer import DEFAULT_MAX_CALLS
 
 @takes(ReproduceOptions)
 def reproduce(*, command: str | None = None, **options: Any) -> Reproduction:
-    """Run the paper's experiments. One that fails stops no other, and is listed in the result's `failed`.
+    """Run the paper's experiments. An experiment that fails stops no other, and is listed in the result's `failed`.
 
     `write_report` on the result's `path` writes our tables and figures beside the published numbers.
 
@@ -45,7 +45,7 @@ def reproduce(*, command: str | None = None, **options: Any) -> Reproduction:
             raise StorageError(f"{folder} holds a single run, and not a reproduction. Choose another --out.")
         for kind in protocol.kinds:
             folder.check(f"reproduce {kind}", protocol.settings(kind))
-        runner = _Runner(protocol, folder)
+        runner = _Runner(protocol, folder, protocol.experiments())
         runner.read_concepts()
         runner.try_judge()
         loaders = runner.plan_models(connection)
@@ -59,19 +59,17 @@ def reproduce(*, command: str | None = None, **options: Any) -> Reproduction:
             # A model's hooks and modules refer to each other, so only the collector frees its weights.
             gc.collect()
             torch.cuda.empty_cache()
-    return replace(Reproduction.load(folder.path), failed=[one for one in runner.experiments if one.state == "failed"])
+    failed = [experiment for experiment in runner.experiments if experiment.state == "failed"]
+    return replace(Reproduction.load(folder.path), failed=failed)
 
 
 @dataclass(eq=False)
 class _Runner:
     protocol: Protocol
     folder: RunFolder
-    experiments: list[Experiment] = field(init=False)
+    experiments: list[Experiment]
     concepts: dict[str, Concept] = field(default_factory=dict)
     calls: int = 0  # of all judges, since --max-calls is for the whole command
-
-    def __post_init__(self) -> None:
-        self.experiments = [one for model in self.protocol.models for one in self.protocol.experiments(model)]
 
     def read_concepts(self) -> None:
         for name, given in self.protocol.concepts.items():
@@ -96,10 +94,10 @@ class _Runner:
             loaders[name] = connection.beside(model=given)  # one Ray for all models; each gets its own workers
             with self._failing(name, self._waiting(model=name)):
                 _ = loaders[name].plan
-            for one in self._waiting(model=name):
-                with self._failing(str(one), [one]):
-                    sizes = sizes_of(self.concepts[one.concept])
-                    most_calls += work_of(one, protocol, sizes, loaders[name].plan.shape).calls
+            for experiment in self._waiting(model=name):
+                with self._failing(str(experiment), [experiment]):
+                    sizes = sizes_of(self.concepts[experiment.concept])
+                    most_calls += work_of(experiment, protocol, sizes, loaders[name].plan.shape).calls
         if most_calls:
             say(describe_calls(most_calls, protocol))
         return loaders
@@ -108,26 +106,26 @@ class _Runner:
         if waiting := self._waiting(model=name):
             with self._failing(name, waiting):
                 _ = loader.model, loader.workers
-        for one in self._waiting(model=name):
-            say(f"\nExperiment {self.experiments.index(one) + 1} of {len(self.experiments)}: {one}")
-            with self._failing(str(one), [one]):
-                self._run(one, loader)
+        for experiment in self._waiting(model=name):
+            say(f"\nExperiment {self.experiments.index(experiment) + 1} of {len(self.experiments)}: {experiment}")
+            with self._failing(str(experiment), [experiment]):
+                self._run(experiment, loader)
             record_experiments(self.folder.path, self.experiments)
         record_experiments(self.folder.path, self.experiments)
 
-    def _run(self, one: Experiment, loader: Loader) -> None:
-        protocol, concept = self.protocol, self.concepts[one.concept]
-        config = protocol.analysis(one, concept, loader.plan.source, loader.plan.shape)
+    def _run(self, experiment: Experiment, loader: Loader) -> None:
+        protocol, concept = self.protocol, self.concepts[experiment.concept]
+        config = protocol.analysis(experiment, concept, loader.plan.source, loader.plan.shape)
         shared = {name: getattr(protocol.options, name) for name in ("seed", "template_args", "batch_tokens")}
-        run = Run(loader, concept, self.folder.path / one.folder, **shared)
-        if one.kind in protocol.judged:
+        run = Run(loader, concept, self.folder.path / experiment.folder, **shared)
+        if experiment.kind in protocol.judged:
             self._judged(run, config)
         else:
             run.analyse(config)
         run.report()
-        self.folder.write_sections({f"reproduce {one.kind}": protocol.settings(one.kind)})
-        done = with_departures(one, protocol, sizes_of(concept)).model_copy(update={"state": "done"})
-        self.experiments[self.experiments.index(one)] = done
+        self.folder.write_sections({f"reproduce {experiment.kind}": protocol.settings(experiment.kind)})
+        done = with_departures(experiment, protocol, sizes_of(concept)).model_copy(update={"state": "done"})
+        self.experiments[self.experiments.index(experiment)] = done
 
     def _judged(self, run: Run, config: Any) -> None:
         limit = self.protocol.options.max_calls or DEFAULT_MAX_CALLS
@@ -147,7 +145,7 @@ class _Runner:
 
     def _waiting(self, **wanted: str) -> list[Experiment]:
         wanted |= {"state": "unfinished"}
-        return [one for one in self.experiments if wanted.items() <= dict(one).items()]
+        return [experiment for experiment in self.experiments if wanted.items() <= dict(experiment).items()]
 
     @contextmanager
     def _failing(self, what: str, affected: Sequence[Experiment]) -> Iterator[None]:
@@ -160,4 +158,4 @@ class _Runner:
                 traceback.print_exc()
                 reason = f"{type(error).__name__}: {first_line(error)}"
             say(f"Failed: {what}: {reason}")
-            self.experiments = [one.failed(reason) if one in affected else one for one in self.experiments]
+            self.experiments = [entry.failed(reason) if entry in affected else entry for entry in self.experiments]

@@ -12,8 +12,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from isv_lens.core import storage, theme
-from isv_lens.core.errors import check_option
-from isv_lens.core.figure_files import Format, save_figures
+from isv_lens.core.figure_files import Format, save_into
 from isv_lens.core.provenance import without_paths
 from isv_lens.core.result import Result
 from isv_lens.core.sites import Site, grid_index
@@ -52,12 +51,11 @@ def render(folder: Path, template: str, **values: Any) -> Path:
 
 def write_figures(folder: Path, results: Sequence[Result], format: Format) -> list[Path]:
     """Into `figures/`, with those of the site that the page opens on."""
-    check_option("format", format, Format)
     drawn = {name: figure for result in results for name, figure in result.figures().items()}
     for site in content.site_table(results).sites[:1]:
         details = content.details(results, site).items()
         drawn |= {f"head-{site}-{name}": shown for name, shown in details if not isinstance(shown, str)}
-    return save_figures({folder / "figures" / f"{name}.{format}": figure for name, figure in drawn.items()})
+    return save_into(folder, drawn, format)
 
 
 def _mark_listed(figure: go.Figure, sites: Sequence[Site]) -> None:

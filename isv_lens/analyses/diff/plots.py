@@ -73,9 +73,8 @@ def heads_figure(frame: pd.DataFrame, names: tuple[str, str], concept: str, meth
     ]
     first, second = ({"title": theme.plain(name)} for name in names)
     direction = {"title": "Layer", "dtick": 1 + frame["layer"].max() // 8}, {"title": "Cosine", "range": [-1.08, 1.08]}
-    layout = theme.panels(
-        [(first, second), direction, (first, second)], ["AUC", "Direction of the vector", "Spoof score"]
-    )
+    titles = ["AUC", "Direction of the vector", "Spoof score"]
+    layout = theme.panels([(first, second), direction, (first, second)], titles)
     layout["shapes"] = [theme.guide(1, "y", 0), theme.guide(2, "x", 0), theme.guide(2, "y", 0)]
     # Small flips crowd around the origin, where their labels would cover one another.
     large = flipped[flipped["spoof_change"].abs() > _LABELLED * frame[["spoof", "other_spoof"]].abs().max(axis=None)]

@@ -50,11 +50,8 @@ def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:
     """`frame` has a row for each downstream head and alpha, with layer, head, auc, gamma, alpha and kappa."""
     mean = frame.groupby("alpha")["kappa"].mean()
     n_heads = len(frame) // len(mean)
-    sides = (
-        ("Γ &lt; 0", theme.INVERTED, frame[frame["gamma"] < 0]),
-        ("Γ ≥ 0", theme.REGULAR, frame[frame["gamma"] >= 0]),
-    )
-    traces = [trace for side in sides for trace in _side(*side, n_alphas=len(mean), n_heads=n_heads)]
+    traces = _side("Γ &lt; 0", theme.INVERTED, frame[frame["gamma"] < 0], len(mean), n_heads)
+    traces += _side("Γ ≥ 0", theme.REGULAR, frame[frame["gamma"] >= 0], len(mean), n_heads)
     traces.append(
         {
             "x": mean.index,
@@ -72,9 +69,8 @@ def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:
     subtitle = (
         f"A line and a point for each downstream head ({n_heads}). Γ is a line's slope, and the score their mean."
     )
-    return theme.themed(
-        title, subtitle, traces, theme.panels(axes) | {"shapes": [theme.guide(0, "y", 0), theme.guide(1, "y", 0)]}
-    )
+    layout = theme.panels(axes) | {"shapes": [theme.guide(0, "y", 0), theme.guide(1, "y", 0)]}
+    return theme.themed(title, subtitle, traces, layout)
 
 
 def _side(name: str, colour: str, rows: pd.DataFrame, n_alphas: int, n_heads: int) -> list[Spec]:

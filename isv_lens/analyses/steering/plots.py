@@ -27,6 +27,7 @@ _COLOURS = {
     "random-flip": theme.NEUTRAL,
 }
 _GOALS = {"promote": "<b>Promote</b> (higher is better)", "suppress": "<b>Suppress</b> (lower is better)"}
+_CORNERS = 0.5 * np.array([[-1, 1, 1, -1, -1], [-1, -1, 1, 1, -1]])  # x and y, once around a cell
 _MOST_NUMBERED = 8  # columns in which a score still fits its cell
 
 
@@ -55,9 +56,8 @@ def search_grid(grid: pd.DataFrame, scorer_name: str, gradient: bool = False) ->
     ks, sizes = np.unique(grid["k"]), np.unique(grid["alpha"].abs())
     grid = grid.assign(x=np.searchsorted(sizes, grid["alpha"].abs()), y=np.searchsorted(ks, grid["k"]))
     pairs = list(itertools.product(grid["goal"].unique(), grid["method"].unique()))
-    axes = [
-        (theme.numbered_axis("alpha", SIGNS[goal] * sizes), theme.numbered_axis("Heads k", ks)) for goal, _ in pairs
-    ]
+    heads = theme.numbered_axis("Heads k", ks)
+    axes = [(theme.numbered_axis("alpha", SIGNS[goal] * sizes), heads) for goal, _ in pairs]
     titles = [f"{METHODS[method]}: {_GOALS[goal]}" for goal, method in pairs]
     layout = theme.panels(axes, titles, columns=2, height=max(130, 30 * len(ks)), gap=0.08)
     traces = []
@@ -111,18 +111,12 @@ def _cells(cells: pd.DataFrame, shape: tuple[int, int], scale: str) -> list[Spec
         for row in cells.itertuples()
     ]
     numbers = ["" if row.degraded or shape[1] > _MOST_NUMBERED else f"{row.score:.3f}" for row in cells.itertuples()]
-    frames = [
-        {"x": row.x + 0.5 * np.array([-1, 1, 1, -1, -1]), "y": row.y + 0.5 * np.array([-1, -1, 1, 1, -1])}
-        for row in chosen.itertuples()
-    ]
+    outline = {"mode": "lines", "line": {"color": theme.INK, "width": 2.5}, "hoverinfo": "skip"}
     return [
         {"type": "heatmap", "z": z, "coloraxis": scale, "xgap": 1, "ygap": 1, "hoverinfo": "skip"},
         {"x": degraded["x"], "y": degraded["y"], "mode": "markers", "marker": theme.cross(), "hoverinfo": "skip"},
         {"x": cells["x"], "y": cells["y"], "mode": "text", "text": numbers, "hovertext": hover, "hoverinfo": "text"},
-        *(
-            frame | {"mode": "lines", "line": {"color": theme.INK, "width": 2.5}, "hoverinfo": "skip"}
-            for frame in frames
-        ),
+        *(outline | {"x": row.x + _CORNERS[0], "y": row.y + _CORNERS[1]} for row in chosen.itertuples()),
     ]
 
 
