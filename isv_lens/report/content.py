@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
@@ -29,6 +29,24 @@ class SiteTable(NamedTuple):
     columns: list[Column]
     rows: list[list[Cell]]
     notes: list[str]
+
+
+class Section(NamedTuple):
+    """What a result shows under its title. Its maps and its table of sites are at the top of the page instead."""
+
+    result: Result
+    figures: dict[str, Any]
+    tables: list[Table]
+    samples: list[Samples]
+
+    @classmethod
+    def of(cls, result: Result, figures: dict[str, Any]) -> Self:
+        tables = [table for table in result.tables() if not table.per_site]
+        return cls(result, figures, tables, list(filter(side_by_side, result.generations())))
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.figures or self.tables or self.samples)
 
 
 def site_table(results: Sequence[Result]) -> SiteTable:

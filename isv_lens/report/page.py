@@ -23,13 +23,14 @@ REPORT = "report.html"
 
 def write_page(folder: Path, results: Sequence[Result], record: Mapping[str, Any]) -> Path:
     table = content.site_table(results)
-    drawn = [result.figures() for result in results]
-    maps = {
-        name: figure for figures in drawn for name, figure in figures.items() if name.endswith("-map") and table.sites
-    }
-    for result, figures in zip(results, drawn, strict=True):
-        for name in maps.keys() & figures.keys() if result.background else ():
-            _mark_listed(figures[name], table.sites)
+    maps, sections = {}, []
+    for result in results:
+        figures = dict(result.figures())
+        for name in [name for name in figures if name.endswith("-map") and table.sites]:
+            maps[name] = figures.pop(name)
+            if result.background:
+                _mark_listed(maps[name], table.sites)
+        sections.append(content.Section.of(result, figures))
     return render(
         folder,
         "report.html",
@@ -38,7 +39,7 @@ def write_page(folder: Path, results: Sequence[Result], record: Mapping[str, Any
         results=results,
         findings=[list(sentences) for result in results for sentences in result.findings()],
         maps=maps,
-        sections=list(zip(results, drawn, strict=True)),
+        sections=sections,
         table=table,
     )
 

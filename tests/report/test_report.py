@@ -1,4 +1,6 @@
+import html
 import json
+import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -8,6 +10,7 @@ import pandas as pd
 import pytest
 
 import isv_lens as isv
+from isv_lens import report
 from isv_lens.core.errors import MismatchError
 from isv_lens.report import content
 from isv_lens.run.folder import RunFolder
@@ -68,6 +71,22 @@ def test_a_report_has_the_parts_that_its_folder_has(tmp_path, stages):
     for stage, name in (("spoof", "spoof-map"), ("mine", "mining"), ("iti", "iti-grid")):
         assert (f'id="{name}"' in page) == (stage in stages)
     assert ("small-alpha limit" in page) == ("spoof" in stages)
+
+
+def test_a_result_with_only_a_map_is_explained_beside_it_and_has_no_empty_section(tmp_path):
+    page = isv.write_report(made.save(tmp_path)).read_text().split("<script>")[0]
+    assert re.findall(r'id="about-(\w+)"', page) == re.findall(r'href="#about-(\w+)"', page) == ["mine", "iti"]
+    maps = html.unescape(page[page.index('id="maps"') : page.index('id="spoof-map"')])
+    assert (made.scores.about in maps, made.vectors.about in maps) == (True, True)
+    assert "In float32. Layers and heads count from 0" in " ".join(page.split())
+
+
+def test_the_header_says_what_is_steered_where_that_is_no_head(tmp_path):
+    vectors = Synthetic(size=(6, 2)).vectors
+    first = {"projections": vectors.projections[..., :1], "mu": vectors.mu[:, :1]}
+    vectors = replace(vectors, **first, provenance=vectors.provenance.model_copy(update={"site": "mlp"}))
+    page = report.write_page(tmp_path, [vectors], {}).read_text()
+    assert ("each layer's MLP output" in page, "head 12.3 is layer 12" in page) == (True, False)
 
 
 def test_results_from_other_vectors_are_refused(tmp_path):
