@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from isv_lens.analyses.mining import config as mining
 from isv_lens.analyses.steering import config as search
+from isv_lens.core.provenance import without_paths_in_command
 from isv_lens.data.catalog import CATALOG
 from isv_lens.data.splits import Sizes
 from isv_lens.paper import published
@@ -52,7 +53,8 @@ def _scoring(kind: Kind, protocol: Protocol) -> _Differences:
         name = judge.judge_model or DEFAULT_MODEL
         if name != published.JUDGE or judge.judge_url:
             yield "judge", name + (" at your own endpoint" if judge.judge_url else ""), published.JUDGE
-        ours = f"{judge.rubric} for every concept" if judge.rubric else "our own, model-written"
+        rubric = judge.rubric and without_paths_in_command([str(judge.rubric)])
+        ours = f"{rubric} for every concept" if rubric else "our own, model-written"
         yield "rubrics", ours, "not stated"
         if judge.judge_tokens not in (None, _JUDGE_TOKENS):
             yield "answer length", f"{judge.judge_tokens} tokens", f"{_JUDGE_TOKENS} tokens"

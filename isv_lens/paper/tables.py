@@ -8,6 +8,7 @@ import pandas as pd
 
 from isv_lens.analyses.steering.grid import SIGNS
 from isv_lens.core.display import Table, estimate
+from isv_lens.core.provenance import without_paths
 from isv_lens.paper import published
 from isv_lens.paper.departures import describe_departures
 from isv_lens.paper.experiments import Experiment, merged_departures
@@ -90,7 +91,8 @@ def separation(pooled: Reproduction) -> Table:
 
 
 def departures(experiments: Iterable[Experiment]) -> Table:
-    rows = [[departure.what, departure.ours, departure.paper] for departure in merged_departures(experiments)]
+    """Format 1 recorded a rubric's file with its path."""
+    rows = [[row.what, without_paths(row.ours), row.paper] for row in merged_departures(experiments)]
     return _table("Where these numbers depart from the paper", ["what", "ours", "the paper"], rows)
 
 

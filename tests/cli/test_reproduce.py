@@ -16,8 +16,10 @@ from isv_lens.core.sites import Shape
 from isv_lens.data.catalog import CATALOG, FOLDER_VARIABLE
 from isv_lens.engine import BatchRunner
 from isv_lens.models import planning
+from isv_lens.paper import tables
 from isv_lens.paper.config import ReproduceOptions
 from isv_lens.paper.departures import with_departures
+from isv_lens.paper.experiments import Departure
 from isv_lens.paper.protocol import Protocol
 from isv_lens.run import loader
 from isv_lens.scoring import choice
@@ -153,8 +155,8 @@ def test_the_choice_setting_is_pooled_over_pairs_and_drawn_offline(reproduce, ru
     for name in ("llama", "qwen2"):  # a later call adds to the folder
         shutil.copytree(cases(name).folder, name)
         assert reproduce(*options, "--models", f"./{name}").code == 0
-    tables = [pd.read_csv(f"out/{name}/optimism/choice/mine.csv").assign(model=name) for name in ("llama", "qwen2")]
-    heads = pd.concat(tables).set_index(["model", "layer", "head"])
+    mined = [pd.read_csv(f"out/{name}/optimism/choice/mine.csv").assign(model=name) for name in ("llama", "qwen2")]
+    heads = pd.concat(mined).set_index(["model", "layer", "head"])
     tested = (
         heads.query("split == 'test'").assign(kind=heads.query("split == 'validation'").kind).dropna(subset="spoof")
     )
@@ -198,6 +200,15 @@ def test_the_default_is_the_papers_protocol_on_any_device():
     changed = protocol(min_auc=0.7, judge_model="gpt-4.1-mini")
     now = {one.what for one in with_departures(search, changed, (52, 326, 412)).departures}
     assert now ^ {one.what for one in departures} == {"judge", "--min-auc"}
+
+
+def test_a_rubrics_path_reaches_neither_the_departures_nor_the_page():
+    given = protocol(rubric="/home/ada/my work/tone.toml")
+    experiment = with_departures(given.experiments()[1], given, (1, 1, 1))
+    assert {row.what: row.ours for row in experiment.departures}["rubrics"] == "tone.toml for every concept"
+    stored = Departure(what="rubrics", ours="/home/ada/tone.toml for every concept", paper="not stated")
+    shown = tables.departures([experiment.model_copy(update={"departures": (stored,)})])
+    assert shown.rows == [["rubrics", "tone.toml for every concept", "not stated"]]
 
 
 def test_only_the_papers_own_models_and_concepts_take_its_names():
