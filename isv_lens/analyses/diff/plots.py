@@ -84,7 +84,8 @@ def heads_figure(frame: pd.DataFrame, names: tuple[str, str], concept: str, meth
         for row in large.head(_MOST_LABELS).itertuples()
     ]
     limit = f" ({theme.SMALL_ALPHA})" if method == "gradient" else ""
-    subtitle = "A point for each head. Flipped: discriminative in both, with 95% intervals on opposite sides of 0."
+    subtitle = "A point for each head. "
+    subtitle += "Flipped: discriminative in both, inverted in one and regular in the other, and near 0 in neither."
     return theme.themed(f"How each head changed on {concept}{limit}", subtitle, traces, layout)
 
 
