@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -137,6 +138,11 @@ def test_the_grid_gives_a_degraded_cell_no_colour_and_both_methods_one_scale():
     assert (figure.layout.coloraxis.reversescale, figure.layout.coloraxis2.reversescale) == (False, True)
     (frame,) = traces(figure, mode="lines", xaxis="x4")
     assert (frame.x[:4].mean(), frame.y[:4].mean()) == (1, 1)
+
+
+def test_the_patching_maps_have_no_tick_between_two_heads():
+    figure = isv.Localization.load(Path(__file__).parents[1] / "results/format-1/localize").plot()
+    assert [(axis.title.text, axis.dtick) for axis in (figure.layout.yaxis, figure.layout.yaxis2)] == [("Head", 1)] * 2
 
 
 def test_the_gradient_is_labelled_wherever_it_shows():

@@ -55,20 +55,20 @@ def effects(frame: pd.DataFrame, shape: Shape, title: str, metric: str) -> go.Fi
 
 def _read(frame: pd.DataFrame, shape: Shape) -> _Panel:
     title, hover = "Where it can be read", [f"{site_of(row).title}<br>AUC {row.auc:.3f}" for row in frame.itertuples()]
-    frame = frame.assign(hover=hover)
+    frame, across = frame.assign(hover=hover), _counted("Layer", shape.n_layers)
     if _are_heads(frame):
         cells = map_cells(frame["layer"], frame["head"], shape[:2], frame["auc"], hover) | theme.AUC_SCALE
-        return _Panel(title, (_layers(shape), theme.cell_axis("Head", shape.n_heads)), [cells | {"name": "AUC"}])
+        return _Panel(title, (across, _counted("Head", shape.n_heads)), [cells | {"name": "AUC"}])
     frame = frame.sort_values("layer")
     line = {"x": frame["layer"], "y": frame["auc"], "hovertext": frame["hover"], "line": {"color": theme.GREEN}}
     up = {"title": "AUC", "range": [min(0.5, frame["auc"].min()) - 0.02, 1.02]}
-    return _Panel(title, (_layers(shape) | {"minor": {}}, up), [line | {"mode": "lines+markers"}], ("y", 0.5))
+    return _Panel(title, (across | {"minor": {}}, up), [line | {"mode": "lines+markers"}], ("y", 0.5))
 
 
 def _control(frame: pd.DataFrame, shape: Shape) -> _Panel:
     """Layers by heads, layers or the strongest heads by positions, or a curve over the layers."""
     title, positions = "Where it can be controlled", frame.drop_duplicates("position")
-    x, across = frame["layer"], _layers(shape)
+    x, across = frame["layer"], _counted("Layer", shape.n_layers)
     if len(positions) > 1:
         y = pd.Index(positions["position"]).get_indexer(frame["position"])
         down = _listed("Position", _places(positions))
@@ -87,7 +87,7 @@ def _control(frame: pd.DataFrame, shape: Shape) -> _Panel:
                 "line": {"color": theme.NEUTRAL},
             }
             return _Panel(title, (across | {"minor": {}}, {"title": _EFFECT}), [line], ("y", 0))
-        y, down = frame["head"], theme.cell_axis("Head", shape.n_heads)
+        y, down = frame["head"], _counted("Head", shape.n_heads)
     size = [round(max(axis["range"]) + 0.5) for axis in (across, down)]
     cells = map_cells(x, y, size, frame["effect"], frame["hover"])
     traces = [cells | {"colorscale": _SCALE, "zmid": 0, "name": "Effect"}]
@@ -141,8 +141,9 @@ def _listed(title: str, names: list[str]) -> Spec:
     return theme.named_axis(title, names) | {"range": [len(names) - 0.5, -0.5]}
 
 
-def _layers(shape: Shape) -> Spec:
-    return theme.cell_axis("Layer", shape.n_layers) | {"tick0": 0, "dtick": -(-shape.n_layers // 12)}
+def _counted(title: str, n: int) -> Spec:
+    """An axis of layers or heads, with ticks at whole numbers only."""
+    return theme.cell_axis(title, n) | {"tick0": 0, "dtick": -(-n // 12)}
 
 
 def _strongest(frame: pd.DataFrame) -> pd.DataFrame:
