@@ -29,7 +29,11 @@ class Analysis(Config):
     def check(self, job: "Job") -> None:
         """Refuse what can be refused before the weights load, and `job.require` all that the result depends on."""
         job.require("vectors", {"data_hash": job.concept.digest})
-        job.require(self.name, self.model_dump(mode="json", exclude={"replace"}))
+        job.require(self.name, self.settings)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"replace", "vectors"})
 
     def compute(self, job: "Job") -> "Result":
         """Work that goes through `job.map`, or a function given `job.engine_options`, resumes and uses the workers."""

@@ -1,11 +1,13 @@
 """Groups of options that several analyses share."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from isv_lens.core.cache import HERE, Cache
 from isv_lens.core.config import Config, UserPath, option
 from isv_lens.core.errors import InputError
 
@@ -21,6 +23,24 @@ METHODS = (
     "gradient: all heads at once, in the limit of small alpha."
 )
 Sites = Annotated[Any, BeforeValidator(lambda sites: list(sites) if isinstance(sites, Iterator) else sites)]
+
+
+class EngineOptions(Config):
+    """How a long function runs."""
+
+    seed: int = option(0, "For all that is drawn at random.", ge=0)
+    batch_tokens: int | None = option(None, "The most tokens in one pass.", ge=1)
+    progress: bool = option(True, "Show the time left.")
+    memo: Any = option(None, "A dict that keeps finished units; a later call with it does not repeat them.")
+    workers: Any = option(HERE, "From `ray_workers`.")
+
+    @cached_property
+    def cache(self) -> Cache:
+        return Cache.of(self.memo, self.workers)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in EngineOptions.model_fields}
 
 
 class Thresholds(Config):

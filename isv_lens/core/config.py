@@ -35,6 +35,11 @@ class Config(BaseModel):
         """The options that `other` shares with this class, as far as they were given."""
         return cls(**{name: getattr(other, name) for name in other.model_fields_set & set(cls.model_fields)} | changes)
 
+    @classmethod
+    def take(cls, options: dict[str, Any]) -> Self:
+        """Takes its own out of `options`."""
+        return cls(**{name: options.pop(name) for name in cls.model_fields if name in options})
+
     def changed(self, group: type[BaseModel]) -> dict[str, Any]:
         """Those of a group's options that differ from their defaults."""
         pairs = ((name, getattr(self, name), field.default) for name, field in group.model_fields.items())
@@ -65,11 +70,12 @@ def option(
     return Field(default, description=help, json_schema_extra=extra, **limits)
 
 
-def takes(config: type[Config]) -> Callable[[F], F]:
-    """Spell out a function's `**options` as the fields of `config`, for `help` and for completion in notebooks."""
+def takes(*configs: type[Config]) -> Callable[[F], F]:
+    """Spell out a function's `**options` as the fields of `configs`, for `help` and for completion in notebooks."""
 
     def decorate(function: F) -> F:
-        signature, fields = inspect.signature(function), config.model_fields
+        signature = inspect.signature(function)
+        fields = {name: field for config in configs for name, field in config.model_fields.items()}
         named = {name: p for name, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.annotation)

@@ -97,6 +97,7 @@ class Result:
         for name, hint in self._field_types().items():
             value = getattr(self, name)
             if isinstance(value, pd.DataFrame):
+                value = flat(value)
                 numeric = {column for column in value if pd.api.types.is_numeric_dtype(value[column])}
                 record["tables"][name] = {c: None if c in numeric else value[c].tolist() for c in value}
                 arrays |= {f"{name}/{column}": value[column].to_numpy() for column in numeric}
@@ -138,6 +139,12 @@ class Result:
     def _field_types(cls) -> dict[str, Any]:
         hints = get_type_hints(cls)
         return {field.name: hints[field.name] for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+
+
+def flat(frame: pd.DataFrame) -> pd.DataFrame:
+    """As it is stored: an index that holds labels becomes columns, and columns are named by text."""
+    labelled = any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)
+    return frame.reset_index(drop=not labelled or frame.empty).rename(columns=str)
 
 
 def _type_of_parts(hint: Any) -> Any:

@@ -46,10 +46,11 @@ def save(path: PathLike, kind: str, record: Mapping[str, Any], arrays: Arrays) -
     file = _with_suffix(path)
     if file.exists():
         try:
-            _read_header(file, kind)
+            read_header(file, kind)
         except StorageError as error:
             raise StorageError(f"{error} It was not overwritten; choose another name.") from error
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    record = json.loads(json.dumps(record))  # as it will be read, with its keys as text
     header = {"format": FORMAT_VERSION, "kind": kind, "checksum": checksum(record, arrays), "record": record}
     write_atomically(file, safetensors.numpy.save(arrays, {_KEY: json.dumps(header)}))
     return file
@@ -57,7 +58,7 @@ def save(path: PathLike, kind: str, record: Mapping[str, Any], arrays: Arrays) -
 
 def load(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     file = _with_suffix(path)
-    header = _read_header(file, kind)
+    header = read_header(file, kind)
     with reading(file):
         arrays = safetensors.numpy.load_file(file)
         if checksum(header["record"], arrays) != header["checksum"]:
@@ -112,7 +113,7 @@ def reading(file: Path) -> Iterator[None]:
         raise StorageError(f"{file} is damaged or unreadable ({first_line(error)}).") from error
 
 
-def _read_header(file: Path, kind: str) -> dict[str, Any]:
+def read_header(file: Path, kind: str) -> dict[str, Any]:
     with reading(file), safetensors.safe_open(file, "numpy") as opened:
         metadata = opened.metadata() or {}
         if _KEY not in metadata:

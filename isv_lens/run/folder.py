@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import filelock
 import pandas as pd
@@ -16,7 +16,7 @@ from isv_lens.core import storage
 from isv_lens.core.cache import Store, digest
 from isv_lens.core.errors import IsvLensError, StorageError
 from isv_lens.core.provenance import library_versions
-from isv_lens.core.result import Result
+from isv_lens.core.result import Result, flat
 from isv_lens.hooks import Bundle
 from isv_lens.run.store import FolderStore
 
@@ -58,7 +58,12 @@ class Memory:
 
     def check(self, section: str, settings: Mapping[str, Any], way_out: str = "") -> None:
         if differences := self.differences(section, settings):
-            raise StorageError(f"{self} holds another run: {'; '.join(differences)}. Choose another --out{way_out}.")
+            self.refuse("; ".join(differences), way_out)
+
+    def refuse(self, difference: str, way_out: str = "") -> NoReturn:
+        if self.path is None:
+            raise StorageError(f"This run holds other results: {difference}. Make another Run.")
+        raise StorageError(f"{self} holds another run: {difference}. Choose another --out{way_out}.")
 
     def write_sections(self, sections: Mapping[str, Mapping[str, Any] | None]) -> None:
         """Each takes the place of the stored one, and None removes it."""
@@ -112,6 +117,8 @@ class RunFolder(Memory):
             storage.check_version(file, record["format"])
         if "diff model" in record:  # format 1
             record.setdefault("model", record.pop("diff model"))
+        if record["format"] == 1 and {"iti", "spoof"} <= record.keys():
+            record["iti"] |= {name: record["spoof"][name] for name in ("method", "downstream_auc")}
         return record
 
     @contextmanager
@@ -129,7 +136,7 @@ class RunFolder(Memory):
         try:
             with lock:
                 for pattern in ("", "*/"):  # left by a process that was killed; deeper folders are other runs'
-                    for draft in filter(Path.is_file, self.path.glob(f"{pattern}.*{storage.DRAFT}")):
+                    for draft in filter(Path.is_file, self.path.glob(f"{pattern}.*.{'[0-9a-f]' * 32}{storage.DRAFT}")):
                         draft.unlink()
                 yield
         finally:
@@ -167,7 +174,7 @@ class RunFolder(Memory):
                 )
             bundles.append(bundle.save(file))
         stored = result.save(self._file(result.name))
-        tables = [self.write_table(f"{name}.csv", frame) for name, frame in result.csv_files().items()]
+        tables = [self.write_table(f"{name}.csv", flat(frame)) for name, frame in result.csv_files().items()]
         for file in stale.keys() - bundles:
             file.unlink()
         return [*bundles, *(tables or [stored])]

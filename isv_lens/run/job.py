@@ -1,20 +1,20 @@
 """One call of one analysis: what it can ask of its run, and how its settings and results get there."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from isv_lens.analyses.analysis import Analysis
 from isv_lens.core import storage
 from isv_lens.core.cache import Cache
-from isv_lens.core.errors import InputError, StorageError
+from isv_lens.core.errors import InputError
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.provenance import ModelInfo
 from isv_lens.core.result import RESULTS, Result
 from isv_lens.data import Concept, Row
 from isv_lens.models.adapter import Model, ModelAdapter
+from isv_lens.run.work_key import work_key
 from isv_lens.scoring.evaluator import first_rows
 
 if TYPE_CHECKING:
@@ -38,10 +38,11 @@ class Job:
         try:
             self._config.check(self)
             self.require("model", self.loader.precision)
-            if self._config.name in RESULTS:  # one that is damaged is refused now, and not after the work
-                self.folder.load(RESULTS[self._config.name])
+            self._check_earlier_result()
             self.say(*[f"Output: {self.folder}"] * bool(self.folder.path))
             result = self._config.compute(self)
+            if not (result.background or self._config.name in self._sections):
+                self.require(self._config.name, self._config.settings)
         except InputError:
             self._undo()
             raise
@@ -67,23 +68,19 @@ class Job:
     @property
     def engine_options(self) -> dict[str, Any]:
         """The keywords that make one of the long functions use the run's cache and workers."""
-        shared = {name: getattr(self.options, name) for name in ("seed", "transfer", "batch_tokens", "progress")}
+        shared = {name: getattr(self.options, name) for name in ("seed", "batch_tokens", "progress")}
         return shared | {"memo": self.folder.store, "workers": self.loader.workers}
 
     def map(self, work: Callable[[Model, U], Any], units: Sequence[U]) -> list[Any]:
         """`work(model, unit)` for each unit, through the cache and on the workers. Units and values are plain data.
 
-        A unit's key also holds the model, the concept, the analysis's config and `work`'s source.
+        A unit's key also holds the model, the concept, and `work`'s source with all that it refers to.
         """
-        source = getattr(work, "__qualname__", None)
-        with suppress(OSError, TypeError):
-            source = inspect.getsource(work)
         cache = Cache(self.folder.store, self.loader.workers).within(
             model=self.lm.cache_key,
             concept=self.concept.splits,
-            config=(self._config.name, self._sections.get(self._config.name)),
-            prompts=(self.options.template_args, self.options.seed),
-            work=source,
+            options=(self.options.template_args, self.options.seed),
+            work=work_key(work, type(self._config).__module__, [self, self.model, self.concept]),
         )
         with progress_bar(self._config.name, len(units), self.options.progress) as bar:
             return cache.map(self.lm, lambda lm, unit: work(lm.model, unit), units, lambda _: bar.update())
@@ -107,10 +104,7 @@ class Job:
             raise InputError("The model has hooks attached, which a run cannot record. The functions take it as it is.")
         stored = self.folder.record().get(section, {})
         if "fingerprint" in stored and (differences := ModelInfo(**stored).differences(model)):
-            raise StorageError(
-                f"{self.folder} holds another run: its model is {ModelInfo(**stored)}, and {model} differs in "
-                f"{', '.join(differences)}. Choose another --out."
-            )
+            self.folder.refuse(f"its model is {ModelInfo(**stored)}, and {model} differs in {', '.join(differences)}")
         self.require(section, model.model_dump(include={"dtype", "quantize"}))
         self.note(section, model.model_dump())
 
@@ -120,11 +114,11 @@ class Job:
 
     def recorded(self, section: str) -> dict[str, Any]:
         """The settings of the run's earlier result, unless that is being replaced."""
-        return {} if self._replacing and section == self._config.name else self.folder.record().get(section, {})
+        return {} if self._replaces(section) else self.folder.record().get(section, {})
 
     def stored(self, kind: type[R]) -> R | None:
         """That result itself."""
-        return None if self._replacing and kind.name == self._config.name else self.folder.load(kind)
+        return None if self._replaces(kind.name) else self.folder.load(kind)
 
     def keep(self, result: Result) -> None:
         """Save this with the analysis's result, or in its place if it has the same name."""
@@ -141,8 +135,22 @@ class Job:
         self._commit(sections, [result])
         self._undo = undo
 
+    def _check_earlier_result(self) -> None:
+        """One that is damaged, or that the run did not write, is refused now and not after the work."""
+        name, folder = self._config.name, self.folder
+        if name in RESULTS:
+            folder.load(RESULTS[name])
+        files = [folder.path / f"{name}{suffix}" for suffix in (".csv", storage.SUFFIX) if folder.path]
+        if not (self._replacing or name in folder.record()) and (file := next(filter(Path.exists, files), None)):
+            folder.refuse(f"it has no record of how {file.name} was made", ", move that file away, or --replace it")
+
     def _commit(self, sections: list[str], results: list[Result]) -> None:
-        """The record goes first, so that no result is ever there without its settings."""
-        self.folder.write_sections({name: self.recorded(name) | self._sections[name] for name in sections})
+        """Wherever this is interrupted, no result is left under another's settings."""
+        record = {name: self.recorded(name) | self._sections[name] for name in sections}
+        self.folder.write_sections(record | {name: None for name in record if self._replaces(name)})
         for result in results:
             self.say(*(f"Wrote {storage.shown(file)}" for file in self.folder.save(result)))
+        self.folder.write_sections(record)
+
+    def _replaces(self, name: str) -> bool:
+        return self._replacing and name == self._config.name

@@ -43,8 +43,9 @@ class Run:
     def __init__(
         self, model: Any = None, concept: Any = None, out: storage.PathLike | None = None, **options: Any
     ) -> None:
-        self._defaults = FitOptions(**{name: options.pop(name) for name in FitOptions.model_fields if name in options})
-        self.options = RunOptions(**options | {"model": model, "concept": concept, "out": out})
+        self._defaults = FitOptions.take(options)
+        options |= {"model": model, "concept": concept, "out": out}
+        self.options = RunOptions(**options)
         self.loader = model if isinstance(model, Loader) else Loader(self.options)
         self.folder = Memory() if self.options.out is None else RunFolder(self.options.out)
         self._keeps_workers, self._read_only = isinstance(model, Loader), False
@@ -124,6 +125,8 @@ class Run:
         def analysis(**options: Any) -> Any:
             if misplaced := options.keys() & RunOptions.model_fields.keys() - kind.model_fields.keys():
                 raise InputError(f"{min(misplaced)} holds for a whole run: give it to Run(...).")
+            if unused := self._defaults.changed(FitOptions).keys() - kind.model_fields.keys():
+                raise InputError(f"{name} takes no {min(unused)}. Give that to the calls that do, and not to Run(...).")
             return self.analyse(kind.of(self._defaults, **options))
 
         analysis.__name__, analysis.__doc__ = name, kind.__doc__

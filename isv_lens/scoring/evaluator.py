@@ -14,6 +14,7 @@ from isv_lens.data import Row
 from isv_lens.scoring import Measure, Outcome, Scorer, Task
 from isv_lens.scoring.drift import drift
 from isv_lens.scoring.fluency import TextCheck
+from isv_lens.scoring.format_1 import carry_over
 from isv_lens.scoring.function import FunctionScorer
 from isv_lens.scoring.protocol import Grader
 
@@ -65,8 +66,9 @@ class Evaluator:
         else:
             call = self.scorer.identity if isinstance(self.scorer, FunctionScorer) else None
             cache = self._cache.within(scorer=self.scorer.settings, call=call)
-            records = cache.map(self._measurer, _Measurer.outcomes, units, advance)
-            outcomes = [list(map(Outcome.from_json, unit)) for unit in records]
+            measure = partial(cache.map, self._measurer, _Measurer.outcomes)
+            carry_over(cache, self.task, self.scorer.settings | ({"call": call} if call else {}), units, measure)
+            outcomes = [list(map(Outcome.from_json, unit)) for unit in measure(units, advance)]
         for steering, outcome in zip(chain(*units), chain(*outcomes), strict=True):
             if gaps := {name: outcome.details[name] for name in _GAPS if outcome.details.get(name)}:
                 self._gaps[digest(steering)] = gaps

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import isv_lens as isv
 from tests.benchmarks import common
 
-ALPHAS = [sign * size for size in (2, 5, 10, 20) for sign in (-1, 1)]
+ALPHAS = [sign * size for size in (1, 2, 5, 10, 20) for sign in (-1, 1)]
 
 
 def separation(kinds, values):
@@ -33,6 +33,7 @@ def compare(model, concept, n_heads, n_questions, min_auc=None, first_layer=0):
     heads = [head for head in ranked if vectors.downstream_of(head, min_auc)][:n_heads]
     options = {"max_questions": n_questions, "min_auc": min_auc, "downstream_auc": min_auc, "n_selected": 1}
     mined = isv.mine(model, vectors, concept, heads, alphas=ALPHAS, **options).validation.set_index(["layer", "head"])
+    common.show("Mined", mined[["auc", "s_mono", "s_rsv", "kind", "spoof", "control", "n_alphas"]].reset_index())
     rows = [{"questions": "mining's", "predictor": "mining's spoof", **separation(mined["kind"], mined["spoof"])}]
     for name, split in (("mining's", concept.validation), ("others", concept.test)):
         scores = isv.RepresentationResponse(model, vectors, split[:n_questions], min_auc).spoof_scores(heads)
@@ -49,7 +50,7 @@ if __name__ == "__main__":
     parser.add_argument("concepts", nargs="*", default=["myopia", "refusal"])
     parser.add_argument("--model", default="smollm2-135m")
     parser.add_argument("--heads", type=int, default=30)
-    parser.add_argument("--questions", type=int, default=12)
+    parser.add_argument("--questions", type=int, default=24)
     parser.add_argument("--first-layer", type=int, default=15, help="earlier heads cost more")
     parser.add_argument("--min-auc", type=float)
     given = parser.parse_args()

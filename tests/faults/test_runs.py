@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -176,7 +177,7 @@ def test_nothing_made_to_be_shared_names_a_folder(run, cases, tmp_path):
     assert run("export", "--bundle", model.parent / "out/bundles/iti-promote", "--out", "shared").code == 0
     files = contents("shared") | contents(model.parent / "out")
     assert len(files) > 10
-    assert [file.name for file, content in files.items() if b"secret-project" in content or b"ottoline" in content] == []
+    assert [file.name for file, content in files.items() if re.search(b"secret-project|ottoline", content)] == []
 
 
 def test_generate_takes_a_bundle_that_ablates_or_clamps(run, known):

@@ -17,6 +17,7 @@ from isv_lens.analyses.diff import compute as diffing
 from isv_lens.analyses.spoof.score import Sample
 from isv_lens.core import storage
 from isv_lens.core.errors import InputError, StorageError
+from isv_lens.scoring.evaluator import _Measurer
 from tests.results.test_format_1 import RUN
 from tests.support import constructed
 from tests.support.scripted import script_texts
@@ -109,6 +110,57 @@ def test_a_folder_of_the_first_release_carries_on_with_its_numbers(run, on_known
     assert "Two models" in isv.write_report("run/diff").read_text()
 
 
+@pytest.mark.parametrize("same_model", [True, False])
+def test_its_scores_are_reused_only_if_the_unsteered_ones_still_hold(run, on_known, known, monkeypatch, same_model):
+    shutil.copytree(RUN, "run")
+    for file in () if same_model else Path("run/units").iterdir():
+        file.write_text(file.read_text().replace("[0.5, ", "[0.6, "))
+    measured = interrupt_at(monkeypatch, _Measurer, "outcomes", 0)
+    for name in ("mine", "iti"):
+        getattr(isv.Run(known, "signs.jsonl", "run"), name)(**CALLS[name])
+    assert any(steering for _, unit in measured for steering in unit) != same_model
+
+
+@pytest.mark.parametrize("released", [True, False])
+@pytest.mark.parametrize("change", [{"method": "exact"}, {"downstream_auc": 0.6}])
+def test_a_search_is_not_replaced_by_one_with_other_flips(run, on_known, known, released, change):
+    run = isv.Run(known, "signs.jsonl", shutil.copytree(RUN, "run") if released else "run")
+    if not released:
+        run.iti(**CALLS["iti"])
+    with pytest.raises(StorageError, match=f"{min(change)} is"):
+        run.iti(**CALLS["iti"], **change)
+
+
+def test_iti_and_spoof_share_their_scores_beyond_64_questions(known, tmp_path, monkeypatch):
+    rows = [row | {"question": f"{i} {row['question']}"} for i in range(2) for row in constructed.rows()]
+    run = isv.Run(known, out=tmp_path, train=rows[:16], validation=rows[16:88], test=rows[88:])
+    search = run.iti(ks=[4], alphas=[1], goal="promote")
+    monkeypatch.setattr(Sample, "score", None)
+    assert (search.settings.n_validation, run.spoof().settings.n_questions) == (72, 64)
+
+
+def test_files_that_the_run_did_not_write_are_kept(run, on_known, known):
+    run = isv.Run(known, "signs.jsonl", shutil.copytree(RUN, "run"))
+    Path("run/.notes.draft").write_text("mine")
+    with pytest.raises(StorageError, match=r"no record of how layers\.safetensors was made"):
+        run.layers(layers=[isv.Resid(0)])
+    with pytest.raises(StorageError, match="data_hash"):
+        isv.Run(known, constructed.rows()[:40], "run").diff(other=known, max_samples=100)
+    assert Path("run/layers.safetensors").read_bytes() == (RUN / "layers.safetensors").read_bytes()
+    assert Path("run/.notes.draft").exists()
+
+
+def test_an_interrupted_replacement_leaves_no_table_under_the_new_settings(run, on_known, known, monkeypatch):
+    run = isv.Run(known, "signs.jsonl", "run")
+    run.spoof(max_questions=8)
+    interrupt_at(monkeypatch, isv.SpoofScores, "save", 1)
+    with pytest.raises(KeyboardInterrupt):
+        run.spoof(max_questions=9, replace=True)
+    with pytest.raises(StorageError, match="no record"):
+        run.spoof(max_questions=9)
+    assert run.spoof(max_questions=9, replace=True).settings.n_questions == 9
+
+
 def test_an_analysis_from_outside_resumes_and_appears_in_the_report(case, tmp_path, monkeypatch):
     run = isv.Run(case.folder, case.concept, tmp_path)
     asked = interrupt_at(monkeypatch, isv, "tokenize", 3)
@@ -176,6 +228,8 @@ def test_in_memory_other_settings_take_over_and_bad_calls_are_named(known, tmp_p
     for options, cause in (({"topk": 1}, "not an option"), ({"seed": 1}, "give it to Run"), ({"top_k": 0}, "top_k")):
         with pytest.raises(InputError, match=cause):
             run.spoof(**options)
+    with pytest.raises(InputError, match="diff takes no site"):
+        run.diff(other=model)
     with isv.steer(run.results["vectors"], 0).on(model), pytest.raises(InputError, match="hooks attached"):
         run.spoof(heads=0)
     with pytest.raises(InputError, match="without its model"):

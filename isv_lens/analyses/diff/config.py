@@ -65,6 +65,7 @@ class DiffModels(Analysis, CompareOptions):
     def check(self, job: "Job") -> None:
         if job.options.transfer:
             raise InputError("diff fits each model's own head vectors, and takes no --transfer.")
+        job.require("vectors", {"data_hash": job.concept.digest})
 
     def compute(self, job: "Job") -> "Diff":
         from isv_lens.analyses.diff.candidate import Candidate

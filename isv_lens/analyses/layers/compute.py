@@ -10,13 +10,16 @@ import pandas as pd
 
 from isv_lens.analyses.layers.config import LayerOptions
 from isv_lens.analyses.layers.result import LayerSearch
+from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.vectors.fit import describe_fit, fit
+from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import stats
-from isv_lens.core.cache import HERE, Cache, Store, Workers, call
+from isv_lens.core.cache import call
 from isv_lens.core.config import takes
 from isv_lens.core.errors import DataError
 from isv_lens.core.interventions import Steering
 from isv_lens.core.progress import progress_bar
+from isv_lens.core.provenance import Provenance
 from isv_lens.data import Concept, Row
 from isv_lens.hooks import ablate, steer
 from isv_lens.models.adapter import Model, ModelAdapter
@@ -29,18 +32,13 @@ _DEPTH = 0.8  # later directions only push the answer's own tokens
 Operators = dict[str, Steering]  # "ablated" and "added"
 
 
-@takes(LayerOptions)
+@takes(LayerOptions, EngineOptions)
 def search_layers(
     model: Model,
     concept: Concept,
     scorer: ScorerLike = "likelihood",
     *,
     template_args: TemplateArgs | None = None,
-    seed: int = 0,
-    batch_tokens: int | None = None,
-    progress: bool = True,
-    memo: Store | None = None,
-    workers: Workers = HERE,
     **options: Any,
 ) -> LayerSearch:
     """Choose the direction whose ablation lowers the score most, among those that also raise it when added.
@@ -51,32 +49,27 @@ def search_layers(
         scorer: as in `mine`. Labelled prompts have no answers, so they take `Openings` or a function; the direction
             is then ablated on the positive prompts and added on the negative ones.
     """
-    given, scorer, lm, cache = (
-        LayerOptions(**options),
-        as_scorer(scorer),
-        ModelAdapter.of(model),
-        Cache.of(memo, workers),
-    )
-    shape, alpha = lm.grid("resid"), given.alpha
-    sites = sorted(
-        shape.heads(list(range(math.ceil(_DEPTH * shape.n_layers)) if given.layers is None else given.layers))
-    )
-    sources = [
-        describe_fit(lm, concept, "open-ended", "resid", "mean", p, template_args, seed) for p in given.positions
-    ]
+    scorer, lm, engine = as_scorer(scorer), ModelAdapter.of(model), EngineOptions.take(options)
+    given, shape = LayerOptions(**options), lm.grid("resid")
+    layers = range(math.ceil(_DEPTH * shape.n_layers)) if given.layers is None else given.layers
+    sites, alpha = sorted(shape.heads(list(layers))), given.alpha
+    describe = partial(describe_fit, lm, concept, "open-ended", "resid", "mean")
+    sources = [describe(position, template_args, engine.seed) for position in given.positions]
+
+    def fitted(source: Provenance) -> Vectors:
+        work = partial(fit, lm, concept, source, "mean", None, engine.batch_tokens, engine.progress)
+        return call(engine.workers, work)
 
     def evaluators(split: str) -> dict[str, Evaluator]:
         rows = _rows(concept, split, given.max_questions)
-        return {name: Evaluator(Task(lm, rows[name], sources[0], batch_tokens), scorer, cache) for name in rows}
+        tasks = {name: Task(lm, rows[name], sources[0], engine.batch_tokens) for name in rows}
+        return {name: Evaluator(task, scorer, engine.cache) for name, task in tasks.items()}
 
     validation, test = evaluators("validation"), evaluators("test")
     # A scorer that cannot work says so before the slow part.
     usual = {name: evaluator.outcomes([()])[0].sound for name, evaluator in validation.items()}
-    fits = [
-        call(workers, partial(fit, lm, concept, source, "mean", None, batch_tokens, progress)) for source in sources
-    ]
     # Where the two sides have not yet parted, there is no direction.
-    candidates = [(vectors, site) for vectors in fits for site in sites if vectors.mu[site].any()]
+    candidates = [(vectors, site) for vectors in map(fitted, sources) for site in sites if vectors.mu[site].any()]
     if not candidates:
         raise DataError("The two sides do not differ at these positions, so there is no direction to try.")
     operators: list[Operators] = [
@@ -86,15 +79,14 @@ def search_layers(
     grid = pd.DataFrame(
         {"position": v.provenance.read, "layer": site.layer, "auc": float(v.auc[site])} for v, site in candidates
     )
-    with progress_bar("Trying directions", 2 * len(grid), progress) as bar:
+    with progress_bar("Trying directions", 2 * len(grid), engine.progress) as bar:
         for name, evaluator in validation.items():
             outcomes = evaluator.outcomes_of([[own[name]] for own in operators], lambda _: bar.update())
             grid[name] = [np.ma.masked_invalid(one.sound - usual[name]).mean() or 0.0 for (one,) in outcomes]
     best = _choose(grid, operators, validation, given.max_drift)
 
     vectors = candidates[best or 0][0]
-    of_heads = vectors.provenance.model_copy(update={"site": "head"})
-    readers = call(workers, partial(fit, lm, concept, of_heads, "mean", None, batch_tokens, progress))
+    readers = fitted(vectors.provenance.model_copy(update={"site": "head"}))
     tested = [] if best is None else [_on_test(name, test[name], operators[best][name]) for name in test]
     settings = {"scorer": scorer.settings, **given.model_dump(include={"alpha", "max_drift", "max_questions"})}
     return LayerSearch(grid, pd.DataFrame(tested), replace(vectors, head_vectors=readers), settings)
@@ -119,13 +111,8 @@ def _choose(
     for i in grid[works].sort_values("ablated", kind="stable").index:
         (drift,) = evaluators["ablated"].drifts([operators[i]["ablated"]])
         reports = (evaluator.texts([operators[i][name]])[0] for name, evaluator in evaluators.items())
-        status = (
-            "drifts"
-            if drift > max_drift
-            else "degraded"
-            if any(r["excess"] > MAX_DEGRADED for r in reports)
-            else "chosen"
-        )
+        degraded = drift <= max_drift and any(report["excess"] > MAX_DEGRADED for report in reports)
+        status = "drifts" if drift > max_drift else "degraded" if degraded else "chosen"
         grid.loc[i, ["drift", "status"]] = drift, status
         if status == "chosen":
             return i

@@ -1,12 +1,13 @@
 """The layer search's settings, and the search in a run."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import field_validator
 
 from isv_lens.analyses.analysis import Analysis
 from isv_lens.analyses.options import ScorerOptions
 from isv_lens.core.config import Config, Integers, option
+from isv_lens.core.sites import as_heads
 
 if TYPE_CHECKING:
     from isv_lens.analyses.layers.result import LayerSearch
@@ -21,6 +22,12 @@ class LayerOptions(Config):
     alpha: float = option(1.0, "The strength at which a direction is added.", gt=0)
     max_drift: float = option(0.1, "The most that ablating may move unrelated prompts, in nats a token.", gt=0)
     max_questions: int | None = option(32, "The most rows for each operator, on validation and on test.", ge=1)
+
+    @field_validator("layers", mode="before")
+    @classmethod
+    def _numbered(cls, layers: Any) -> Any:
+        layers = list(layers) if type(layers) is tuple else layers  # two numbers are no head here
+        return layers if isinstance(layers, str | None) else [site.layer for site in as_heads(layers, "resid")]
 
     @field_validator("positions")
     @classmethod
@@ -48,5 +55,4 @@ class Layers(Analysis, LayerOptions, ScorerOptions):
         scorer = self.build_scorer(job, 2 * (n_directions + 1) * n_rows)
         job.require("layers", options | {"scorer": scorer.settings})
         job.say(f"Trying up to {n_directions} directions, added and ablated, with the {scorer.settings['name']} scorer")
-        engine = {name: job.engine_options[name] for name in ("batch_tokens", "progress", "memo", "workers")}
-        return search_layers(job.model, job.concept, scorer, **options, **engine)
+        return search_layers(job.model, job.concept, scorer, **options | job.engine_options)

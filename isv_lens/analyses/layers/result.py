@@ -31,7 +31,7 @@ class LayerSearch(Result):
     def layer(self) -> int:
         """The chosen layer of `vectors`."""
         if self.test.empty:
-            raise InputError(f"No direction was chosen. {self._statuses}.")
+            raise InputError(f"No direction was chosen. Of those tried: {self._statuses}.")
         return int(self.grid.query("status == 'chosen'")["layer"].item())
 
     def to_frame(self) -> pd.DataFrame:
@@ -68,7 +68,7 @@ class LayerSearch(Result):
 
     @property
     def _statuses(self) -> str:
-        return ", ".join(f"{n} {status}" for status, n in self.grid["status"].value_counts().items())
+        return ", ".join(f"{status} ({n})" for status, n in self.grid["status"].value_counts().items())
 
     def __repr__(self) -> str:
         source = self.vectors.provenance

@@ -12,10 +12,10 @@ from isv_lens.analyses.localize.effects import Effects
 from isv_lens.analyses.localize.encoding import encode_pairs, encode_sides
 from isv_lens.analyses.localize.positions import align
 from isv_lens.analyses.localize.result import Localization, LocalizeSettings
+from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.vectors.fit import fit_vectors
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import storage
-from isv_lens.core.cache import HERE, Cache, Store, Workers
 from isv_lens.core.config import takes
 from isv_lens.core.errors import InputError, MismatchError
 from isv_lens.core.sites import Kind, grid_index
@@ -26,7 +26,7 @@ from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import Chat, TemplateArgs, with_defaults
 
 
-@takes(PatchOptions)
+@takes(PatchOptions, EngineOptions)
 def localize(
     model: Model,
     data: Any,
@@ -35,11 +35,6 @@ def localize(
     setting: Setting | None = None,
     vectors: Vectors | None = None,
     template_args: TemplateArgs | None = None,
-    seed: int = 0,
-    batch_tokens: int | None = None,
-    memo: Store | None = None,
-    workers: Workers = HERE,
-    progress: bool = True,
     **options: Any,
 ) -> Localization:
     """How much of the clean run's behaviour each site restores, when its activation is put into the corrupted run.
@@ -50,18 +45,14 @@ def localize(
         site: every `"head"`, every `"mlp"` output, or the `"resid"` stream after every layer.
         setting: how a concept is shown; by default as `vectors` were fitted, or open-ended.
         vectors: the concept's vectors at this kind of site, for the AUC. By default they are fitted.
-        seed: for the train questions, the noise and the intervals.
-        memo: where finished layers are kept, so that an interrupted call carries on.
-        workers: from `ray_workers`.
     """
-    given, lm = PatchOptions(**options), ModelAdapter.of(model)
+    lm, engine = ModelAdapter.of(model), EngineOptions.take(options)
+    given, seed, batch_tokens, progress = PatchOptions(**options), engine.seed, engine.batch_tokens, engine.progress
     grid, pairs = lm.grid(site), () if isinstance(data, Concept) else load_pairs(data)
     corruption: Corruption = "sides" if not pairs else "noise" if pairs[0].subject else "prompts"
     options, method, heads = given.for_input(corruption), given.chosen_method(corruption), given.heads
     if pairs and (setting or vectors):
         raise InputError(f"{'setting' if setting else 'vectors'} does not apply to pairs.")
-    if seed < 0:
-        raise InputError(f"seed must not be negative; got {seed}.")
     asked = given.positions or _usual_positions(corruption, site).split(",")
     sites = grid.all_heads() if heads is None else grid.heads(heads)
 
@@ -79,7 +70,7 @@ def localize(
         encoded = encode_sides(Chat(lm, template_args), sides)
     spans = align(asked, [one.draws[0] for one in encoded])
 
-    effects = Effects(lm, encoded, list(spans.values()), site, Cache.of(memo, workers), batch_tokens, progress)
+    effects = Effects(lm, encoded, list(spans.values()), site, engine.cache, batch_tokens, progress)
     patches = [Patch(one, span) for one in sites for span in range(len(spans))]
     labels = [(name, _token(lm, [one.draws[0] for one in encoded], own)) for name, own in spans.items()]
     places = pd.DataFrame(

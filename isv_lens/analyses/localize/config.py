@@ -120,8 +120,7 @@ class Localize(Fit, PatchOptions):
 
         data = job.concept if self.pairs is None else self.pairs
         options = self._on_concept(job) if self.pairs is None else self._on_pairs(job)
-        engine = {name: value for name, value in job.engine_options.items() if name != "transfer"}
-        options = self.changed(PatchOptions) | options | engine
+        options = self.changed(PatchOptions) | options | job.engine_options
         found = localize(job.model, data, site=self.site, template_args=job.options.template_args, **options)
         earlier = job.stored(Localization)
         job.keep(earlier.merge(found) if earlier else found)

@@ -8,10 +8,10 @@ import pandas as pd
 from isv_lens.analyses.mining.config import MiningOptions
 from isv_lens.analyses.mining.result import Mining, MiningSettings
 from isv_lens.analyses.mining.split import Split
+from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.spoof.response import RepresentationResponse
 from isv_lens.analyses.spoof.result import SpoofScores
 from isv_lens.analyses.vectors.result import Vectors
-from isv_lens.core.cache import HERE, Cache, Store, Workers
 from isv_lens.core.config import takes
 from isv_lens.core.errors import InputError
 from isv_lens.core.sites import SiteLike
@@ -21,7 +21,7 @@ from isv_lens.scoring import ScorerLike, Task, as_scorer
 from isv_lens.scoring.evaluator import Evaluator, first_rows
 
 
-@takes(MiningOptions)
+@takes(MiningOptions, EngineOptions)
 def mine(
     model: Model,
     vectors: Vectors,
@@ -30,12 +30,7 @@ def mine(
     scorer: ScorerLike = "likelihood",
     *,
     scores: SpoofScores | None = None,
-    seed: int = 0,
     transfer: bool = False,
-    batch_tokens: int | None = None,
-    progress: bool = True,
-    memo: Store | None = None,
-    workers: Workers = HERE,
     **options: Any,
 ) -> Mining:
     """Steer each head over a range of alphas, and classify it as ISV, RSV or neither by what the model does.
@@ -44,28 +39,23 @@ def mine(
         heads: by default every discriminative head.
         scorer: `"likelihood"`, `"choice"`, a `Judge`, or a function `(model, rows, bundle) -> scores`.
         scores: spare the ranking behind `extremes` its passes, if they are `fast` scores with the same settings.
-        memo: keeps finished units; a later call with the same one does not repeat them.
-        workers: from `ray_workers`.
     """
-    scorer, lm = as_scorer(scorer), ModelAdapter.of(model)
+    scorer, lm, engine = as_scorer(scorer), ModelAdapter.of(model), EngineOptions.take(options)
     lm.check_owns(vectors.provenance, vectors.shape, transfer)
     given, source = MiningOptions(**options), vectors.provenance
     defaults = {name: getattr(source, name) for name in ("min_auc", "downstream_auc") if getattr(given, name) is None}
-    inputs: dict[str, Any] = {"model": lm.info, "vectors": vectors.digest, "scorer": scorer.settings, "seed": seed}
-    settings = MiningSettings(**dict(given) | defaults | given.grids(scorer.reads_text) | inputs)
+    inputs: dict[str, Any] = {"model": lm.info, "vectors": vectors.digest, "scorer": scorer.settings}
+    settings = MiningSettings(**dict(given) | defaults | given.grids(scorer.reads_text) | inputs, seed=engine.seed)
     if heads is None:
         vectors.require_discriminative(settings.min_auc)
     chosen = sorted(vectors.discriminative(settings.min_auc) if heads is None else vectors.shape.heads(heads))
-    engine: dict[str, Any] = {"seed": seed, "transfer": transfer, "batch_tokens": batch_tokens, "progress": progress}
-    cache = Cache.of(memo, workers)
+    keywords: dict[str, Any] = engine.keywords | {"min_auc": settings.downstream_auc, "transfer": transfer}
 
     def split(name: str) -> Split:
         rows = first_rows(concept.splits[name], settings.max_questions, name)
-        response = RepresentationResponse(
-            lm.model, vectors, rows, settings.downstream_auc, memo=cache.store, workers=workers, **engine
-        )
-        evaluator = Evaluator(Task(lm, rows, source, batch_tokens, single_heads=True), scorer, cache)
-        return Split(name, evaluator, response, settings, progress)
+        evaluator = Evaluator(Task(lm, rows, source, engine.batch_tokens, single_heads=True), scorer, engine.cache)
+        response = RepresentationResponse(lm.model, vectors, rows, **keywords)
+        return Split(name, evaluator, response, settings, engine.progress)
 
     validation, test = split("validation"), split("test")
     vectors.require_unseen(row.stem for row in test.evaluator.task.rows)

@@ -87,7 +87,8 @@ class Mine(OnHeads, MiningOptions, ScorerOptions):
             f"{self.most_scorings(len(heads), scorer.reads_text)[0]:,} steerings on {n_questions} questions, "
             f"with the {scorer.settings['name']} scorer"
         )
-        return mine(job.model, vectors, job.concept, heads, scorer, **options, **job.engine_options)
+        options |= job.engine_options
+        return mine(job.model, vectors, job.concept, heads, scorer, transfer=job.options.transfer, **options)
 
     def _options(self, job: "Job") -> dict[str, Any]:
         options = self.model_dump(include=set(MiningOptions.model_fields)) | self.thresholds(job)

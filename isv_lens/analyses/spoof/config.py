@@ -67,7 +67,8 @@ class Spoof(OnHeads):
         from isv_lens.analyses.spoof.result import SpoofScores
 
         rows, least = self.validation(job), self.thresholds(job)["downstream_auc"]
-        response = RepresentationResponse(job.model, vectors, rows, least, alphas=self._alphas(), **job.engine_options)
+        options: dict[str, Any] = job.engine_options | {"alphas": self._alphas(), "transfer": job.options.transfer}
+        response = RepresentationResponse(job.model, vectors, rows, least, **options)
         joins = not (job.recorded("spoof") and job.folder.differences("spoof", self._settings(job)))
         earlier = job.stored(SpoofScores) if joins else None
         every = sorted({*heads, *(earlier.heads if earlier else ())})

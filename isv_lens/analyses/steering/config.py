@@ -78,7 +78,7 @@ class Iti(Fit, SearchOptions, Thresholds, ScorerOptions):
 
         spoof, shape = self._spoof(job), job.loader.grid(self.site)
         (ks, alphas), (on_validation, on_test) = self.grid(shape), self.most_scorings(shape)
-        n_validation = len(spoof.validation(job))
+        n_validation = len(job.concept.validation[: self.max_questions])
         n_test = len(job.test_rows(self.max_test_questions or (VALIDATION_QUESTIONS if job.loader.on_cpu else None)))
         options: dict[str, Any] = {"ks": ks, "alphas": alphas, "goals": self.goals, "scaling": self.scaling}
         options |= {"max_questions": n_validation, "max_test_questions": n_test}
@@ -87,7 +87,8 @@ class Iti(Fit, SearchOptions, Thresholds, ScorerOptions):
             check_trainable(job.concept.train)
             options["optimise"] = optimise
         scorer = self.build_scorer(job, on_validation * n_validation + on_test * n_test)
-        job.require("iti", options | {"scorer": scorer.settings, "ranking": self.ranking})
+        flips = {"method": self.method, "downstream_auc": spoof.thresholds(job)["downstream_auc"]}
+        job.require("iti", options | flips | {"scorer": scorer.settings, "ranking": self.ranking})
 
         vectors = self.fit(job)
         probes = partial(probe_accuracy, job.model, vectors, job.concept, batch_tokens=job.options.batch_tokens)
@@ -96,11 +97,10 @@ class Iti(Fit, SearchOptions, Thresholds, ScorerOptions):
             f"Searching up to {on_validation - 1} cells on {n_validation} questions with the "
             f"{scorer.settings['name']} scorer; testing on {n_test}"
         )
-        scores = partial(spoof.score, job, vectors)
-        return search_iti(job.model, vectors, job.concept, scores, scorer, ranking=by, **options, **job.engine_options)
+        options |= job.engine_options | {"ranking": by, "transfer": job.options.transfer}
+        return search_iti(job.model, vectors, job.concept, partial(spoof.score, job, vectors), scorer, **options)
 
     def _spoof(self, job: "Job") -> Spoof:
         """The scores that ITI-RRF flips by are the run's own, with or without their stability."""
         stability = job.recorded("spoof").get("stability", True) if self.stability is None else self.stability
-        most = self.max_questions or len(job.concept.validation)
-        return Spoof.of(self, alphas=None, stability=stability, max_questions=most)
+        return Spoof.of(self, alphas=None, stability=stability)

@@ -1,12 +1,13 @@
 """Search on validation, and report on test once."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import pandas as pd
 
+from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.spoof.response import RepresentationResponse
 from isv_lens.analyses.spoof.result import SpoofScores
 from isv_lens.analyses.steering.config import Goal, SearchOptions
@@ -15,12 +16,11 @@ from isv_lens.analyses.steering.held_out import HeldOut
 from isv_lens.analyses.steering.optimise import check_trainable, optimised_searches
 from isv_lens.analyses.steering.result import ItiSearch, ItiSettings, with_effect
 from isv_lens.analyses.vectors.result import Vectors
-from isv_lens.core.cache import HERE, Cache, Store, Workers
 from isv_lens.core.config import takes
 from isv_lens.core.errors import check_option
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Site
-from isv_lens.data import Concept
+from isv_lens.data import Concept, Row
 from isv_lens.hooks import iti, iti_rrf
 from isv_lens.hooks.factories import Ranking
 from isv_lens.models.adapter import Model, ModelAdapter
@@ -28,7 +28,7 @@ from isv_lens.scoring import ScorerLike, Task, as_scorer
 from isv_lens.scoring.evaluator import Evaluator, first_rows
 
 
-@takes(SearchOptions)
+@takes(SearchOptions, EngineOptions)
 def search_iti(
     model: Model,
     vectors: Vectors,
@@ -38,12 +38,7 @@ def search_iti(
     *,
     goals: Iterable[Goal] = ("promote", "suppress"),
     ranking: Ranking = None,
-    seed: int = 0,
     transfer: bool = False,
-    batch_tokens: int | None = None,
-    progress: bool = True,
-    memo: Store | None = None,
-    workers: Workers = HERE,
     **options: Any,
 ) -> ItiSearch:
     """Give ITI and ITI-RRF each its own search for k and alpha, and compare the two choices on test.
@@ -53,43 +48,26 @@ def search_iti(
             they are measured, with `fast`.
         scorer: `"likelihood"`, `"choice"`, a `Judge`, or a function `(model, rows, bundle) -> scores`.
         ranking: as in `iti`.
-        memo: keeps finished units; a later call with the same one does not repeat them.
-        workers: from `ray_workers`.
     """
-    given, scorer, lm, cache = (
-        SearchOptions(**options),
-        as_scorer(scorer),
-        ModelAdapter.of(model),
-        Cache.of(memo, workers),
-    )
+    scorer, lm, engine = as_scorer(scorer), ModelAdapter.of(model), EngineOptions.take(options)
+    given, goals = SearchOptions(**options), check_goals(goals)
     lm.check_owns(vectors.provenance, vectors.shape, transfer)
-    (ks, alphas), goals, optimise, scaling = (
-        given.grid(vectors.shape),
-        check_goals(goals),
-        given.optimise,
-        given.scaling,
-    )
+    (ks, alphas), optimise, scaling = given.grid(vectors.shape), given.optimise, given.scaling
     if optimise is not None:
         check_trainable(concept.train)
-    validation, test = (
-        Evaluator(
-            Task(lm, first_rows(concept.splits[name], most, name), vectors.provenance, batch_tokens), scorer, cache
-        )
-        for name, most in (("validation", given.max_questions), ("test", given.max_test_questions))
-    )
+
+    def on(rows: tuple[Row, ...]) -> Evaluator:
+        return Evaluator(Task(lm, rows, vectors.provenance, engine.batch_tokens), scorer, engine.cache)
+
+    validation = on(first_rows(concept.validation, given.max_questions, "validation"))
+    test = on(first_rows(concept.test, given.max_test_questions, "test"))
     plain = partial(iti, vectors, ranking=ranking, scaling=scaling)
     heads = tuple(item.site for item in plain(ks[-1], 1).interventions)
     vectors.require_unseen(row.stem for row in test.task.rows)
     for evaluator in (validation, test):
         evaluator.outcomes([()])  # a scorer that cannot work says so before the slow part
     if scores is None:
-        engine: dict[str, Any] = {
-            "seed": seed,
-            "transfer": transfer,
-            "batch_tokens": batch_tokens,
-            "progress": progress,
-        }
-        response = RepresentationResponse(lm.model, vectors, validation.task.rows, memo=memo, workers=workers, **engine)
+        response = RepresentationResponse(lm.model, vectors, validation.task.rows, transfer=transfer, **engine.keywords)
         scores = response.spoof_scores(heads, extras=False)
     elif callable(scores):
         scores = scores(heads)
@@ -101,35 +79,24 @@ def search_iti(
 
     def search(searches: dict[tuple[str, Goal], Search]) -> None:
         total = sum(len(one.ks) * len(one.alphas) for one in searches.values())
-        with progress_bar("Searching k and alpha", total, progress) as bar:
+        with progress_bar("Searching k and alpha", total, engine.progress) as bar:
             cells.update(zip(searches, search_grids(validation, list(searches.values()), bar.update), strict=True))
         chosen.update({key: choose(validation, cells[key], key[1]) for key in searches})
 
     search({(method, goal): Search(make, goal, ks, alphas) for goal in goals for method, make in makers.items()})
     if optimise:
-        train = replace(validation, task=replace(validation.task, rows=concept.train))
         starts = {goal: start for goal in goals if (start := chosen["iti-rrf", goal])}
-        with progress_bar("Optimising", len(starts), progress) as bar:
-            searches = optimised_searches(train, starts, optimise, seed, lambda _: bar.update())
+        with progress_bar("Optimising", len(starts), engine.progress) as bar:
+            searches = optimised_searches(on(concept.train), starts, optimise, engine.seed, lambda _: bar.update())
         search({("optimised", goal): own for goal, own in searches.items()})
     columns = ("k", "alpha", "score", "degraded", "degraded_share")
-    grid = [
-        {
-            "method": method,
-            "goal": goal,
-            **{name: getattr(cell, name) for name in columns},
-            "chosen": cell is chosen[method, goal],
-        }
-        for (method, goal), own in cells.items()
-        for cell in own
-    ]
+    tried = [(*key, *attrgetter(*columns)(cell), cell is chosen[key]) for key in cells for cell in cells[key]]
+    grid = pd.DataFrame(tried, columns=["method", "goal", *columns, "chosen"])
 
-    held_out = HeldOut(test)
-    with progress_bar("Measuring on test", len(goals), progress) as bar:
+    held_out, methods = HeldOut(test), [*makers, *["optimised"] * bool(optimise)]
+    with progress_bar("Measuring on test", len(goals), engine.progress) as bar:
         for goal in goals:
-            held_out.add_goal(
-                goal, {m: chosen.get((m, goal)) for m in (*makers, *["optimised"] * bool(optimise))}, seed
-            )
+            held_out.add_goal(goal, {method: chosen.get((method, goal)) for method in methods}, engine.seed)
             bar.update()
     settings = ItiSettings(
         model=lm.info,
@@ -143,7 +110,7 @@ def search_iti(
         ranking="auc" if ranking is None else "given",
         scaling=scaling,
         optimise=optimise,
-        seed=seed,
+        seed=engine.seed,
     )
     gaps = dict(validation.gaps + test.gaps)
     table = held_out.table()
@@ -152,9 +119,7 @@ def search_iti(
         for (method, goal), cell in chosen.items()
         if cell
     }
-    return ItiSearch(
-        table, pd.DataFrame(grid), pd.DataFrame(held_out.samples), bundles, settings, vectors.provenance, gaps
-    )
+    return ItiSearch(table, grid, pd.DataFrame(held_out.samples), bundles, settings, vectors.provenance, gaps)
 
 
 def check_goals(goals: Iterable[Goal]) -> tuple[Goal, ...]:
