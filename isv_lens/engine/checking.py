@@ -15,7 +15,7 @@ from isv_lens.core.sites import Input, Kind, Point
 from isv_lens.engine.budget import token_budget
 from isv_lens.engine.guards import check_finite, out_of_memory, running
 from isv_lens.engine.model_copy import model_state
-from isv_lens.engine.packing import Layout, pack
+from isv_lens.engine.packing import pack
 from isv_lens.engine.passes import Pass
 from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import PackedRoute, PaddedRoute, Route, resume
@@ -118,9 +118,9 @@ def _trial(
         size = z[1:].float().square().mean((2, 3), keepdim=True).sqrt()
         return torch.cat([z[:1], z[1:] + (size * fixed_noise(*z.shape[2:]).to(z.device)).to(z.dtype)])
 
-    layout, budget = (Layout.TREE, token_budget(lm, None)) if route.packs else (Layout.ROWS, 1)
+    budget = token_budget(lm, None) if route.packs else 1
     regime, values = Rotary.of(lm).regime, dict[int, Tensor]()
-    for batch in pack(texts, range(3), layout, budget, lm.device, group=lambda i: regime(len(texts[i].tokens))):
+    for batch in pack(texts, range(3), route.packs, budget, lm.device, group=lambda i: regime(len(texts[i].tokens))):
         step = Pass(route, batch, resume(route, batch, points[0].layer))
         last = step.pick(batch.index([path[-1] for path in batch.paths]))
         reads = step.run({points[0]: steer}, dict.fromkeys(points, last), copies=copies).reads

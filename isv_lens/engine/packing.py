@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from itertools import groupby
 from typing import Any
 
@@ -15,12 +14,6 @@ from isv_lens.engine.contrasts import n_common
 from isv_lens.models.chat import Text
 
 Marks = Sequence[Sequence[int]]  # a number for each token of each text
-
-
-class Layout(Enum):
-    TREE = "one row; texts share the tokens of a common prefix"
-    CHAINS = "one row; texts follow one another and share nothing"
-    ROWS = "a row for each text, padded on the right"
 
 
 @dataclass(eq=False)
@@ -43,7 +36,7 @@ class Batch:
 def pack(
     texts: Sequence[Text],
     members: Sequence[int],
-    layout: Layout,
+    tree: bool,
     budget: int,
     device: torch.device,
     marks: Marks | None = None,
@@ -51,15 +44,14 @@ def pack(
 ) -> list[Batch]:
     """`members` of `texts`, in batches of at most `budget` tokens. A longer text goes alone.
 
-    Texts share a batch only where `group` gives their indices one value.
+    In a `tree`, a batch is one row, and texts share the tokens of a common prefix. Otherwise each text has a row,
+    padded on the right. Texts share a batch only where `group` gives their indices one value.
     """
     # A token's role and mark decide what is done to it. So texts share a token only where those agree too.
     keys = {i: _key(texts[i], marks[i] if marks else [0] * len(texts[i].tokens)) for i in members}
-    order = sorted(members, key=(lambda i: -len(keys[i])) if layout is Layout.ROWS else keys.__getitem__)
+    order = sorted(members, key=keys.__getitem__ if tree else (lambda i: -len(keys[i])))
     parts = (list(part) for _, part in groupby(sorted(order, key=group), group))
-    return [
-        _lay_out(texts, some, keys, layout, device) for part in parts for some in _groups(part, keys, layout, budget)
-    ]
+    return [_lay_out(texts, some, keys, tree, device) for part in parts for some in _groups(part, keys, tree, budget)]
 
 
 Key = list[tuple[int, int, int]]
@@ -70,17 +62,17 @@ def _key(text: Text, marks: Sequence[int]) -> Key:
     return list(zip(text.tokens, map(int, roles), marks, strict=True))
 
 
-def _shared(before: Key, key: Key, layout: Layout) -> int:
+def _shared(before: Key, key: Key, tree: bool) -> int:
     """In sorted order, a text's longest common prefix with any earlier text is that with the one before."""
-    return n_common(before, key) if layout is Layout.TREE else 0
+    return n_common(before, key) if tree else 0
 
 
-def _groups(order: list[int], keys: dict[int, Key], layout: Layout, budget: int) -> Iterator[list[int]]:
+def _groups(order: list[int], keys: dict[int, Key], tree: bool, budget: int) -> Iterator[list[int]]:
     group: list[int] = []
     size = 0
     for i in order:
         if group:
-            added = len(keys[group[0] if layout is Layout.ROWS else i]) - _shared(keys[group[-1]], keys[i], layout)
+            added = len(keys[i if tree else group[0]]) - _shared(keys[group[-1]], keys[i], tree)
             if size + added <= budget:
                 group.append(i)
                 size += added
@@ -91,21 +83,19 @@ def _groups(order: list[int], keys: dict[int, Key], layout: Layout, budget: int)
         yield group
 
 
-def _lay_out(
-    texts: Sequence[Text], group: list[int], keys: dict[int, Key], layout: Layout, device: torch.device
-) -> Batch:
+def _lay_out(texts: Sequence[Text], group: list[int], keys: dict[int, Key], tree: bool, device: torch.device) -> Batch:
     cells: list[tuple[int, int, int]] = []  # token, role, position
     paths: list[list[int]] = []
     before: Key = []
     for i in group:
         key = keys[i]
-        shared = _shared(before, key, layout)
+        shared = _shared(before, key, tree)
         own = range(len(cells), len(cells) + len(key) - shared)
         paths.append((paths[-1][:shared] if shared else []) + list(own))
-        if layout is Layout.ROWS:  # attention is causal, so padding on the right needs no mask
+        if not tree:  # attention is causal, so padding on the right needs no mask
             key = key + [(key[-1][0], int(Role.PAD), 0)] * (len(keys[group[0]]) - len(key))
         cells += [(*key[position][:2], position) for position in range(shared, len(key))]
         before = key
     tokens, roles, positions = torch.tensor(cells, device=device).T.contiguous()
-    n_rows = len(group) if layout is Layout.ROWS else 1
+    n_rows = 1 if tree else len(group)
     return Batch(group, n_rows, tokens, positions, roles, paths, [texts[i].answer for i in group])

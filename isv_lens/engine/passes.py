@@ -10,10 +10,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from isv_lens.core.errors import ModelError
-from isv_lens.core.interventions import Steering, apply_edits, inner_products, stack_edits
+from isv_lens.core.interventions import Steering, inner_products, stack_edits
 from isv_lens.core.sites import Point
 from isv_lens.engine.packing import Batch
-from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, Route, Stop
+from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, Route, Stop, edit_hooks
 
 
 @dataclass
@@ -81,10 +81,7 @@ class Pass:
 
     def steer(self, steerings: Sequence[Steering]) -> Hooks:
         """The edits that apply each steering to a copy of its own."""
-        return {
-            point: partial(apply_edits, edits=edits, roles=self.batch.roles[None])
-            for point, edits in stack_edits(steerings, self.route.lm.shape).items()
-        }
+        return edit_hooks(stack_edits(steerings, self.route.lm.shape), self.batch.roles[None])
 
     def pick(self, tokens: Int[Tensor, " n"]) -> Callable[[Tensor], Float[Tensor, "copy n head width"]]:
         """A read of these tokens, in fp32."""

@@ -18,7 +18,7 @@ from torch import Tensor
 from isv_lens.core.sites import EMBEDDING, Point, Shape
 from isv_lens.engine.contrasts import Contrast, Patch, Target
 from isv_lens.engine.measurements import Targets
-from isv_lens.engine.packing import Batch, Layout, Marks, pack
+from isv_lens.engine.packing import Batch, Marks, pack
 from isv_lens.engine.passes import Pass
 from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, Route, resume
 from isv_lens.models.chat import Text
@@ -67,7 +67,6 @@ class PatchPass:
     route: Route
     all_items: Sequence[Item]
     batch: Batch
-    width: int  # of the embeddings
 
     def metrics(self) -> Float[Tensor, "2 text"]:
         runs = [(*self._clean(), NO_HOOKS), (self.batch, self.batch.paths, self._noise())]
@@ -130,8 +129,7 @@ class PatchPass:
 
     def _pack(self, texts: Sequence[Text], marks: Marks | None = None) -> tuple[Batch, list[list[int]]]:
         """One batch, and the texts' paths in the order given."""
-        layout = Layout.TREE if self.route.packs else Layout.ROWS
-        (batch,) = pack(texts, range(len(texts)), layout, sys.maxsize, self.batch.tokens.device, marks)
+        (batch,) = pack(texts, range(len(texts)), self.route.packs, sys.maxsize, self.batch.tokens.device, marks)
         return batch, [path for _, path in sorted(zip(batch.texts, batch.paths, strict=True))]
 
     def _clean(self) -> tuple[Batch, list[list[int]]]:
@@ -153,10 +151,10 @@ class PatchPass:
         """What corrupts the embeddings of the batch's `tokens`, if anything does."""
 
         def draw() -> Tensor:
-            drawn = np.zeros((len(self.batch.tokens), self.width), np.float32)
+            drawn = np.zeros((len(self.batch.tokens), self.route.lm.model.cfg.d_model), np.float32)
             for item, path in zip(self._items, self.batch.paths, strict=True):
                 if noise := item.contrast.noise:
-                    drawn[path[noise.start : noise.stop]] = noise.draw(self.width)
+                    drawn[path[noise.start : noise.stop]] = noise.draw(drawn.shape[1])
             return torch.from_numpy(drawn).to(self.batch.tokens.device)
 
         if not any(item.contrast.noise for item in self._items):

@@ -61,10 +61,9 @@ class Patcher:
         self, work: Callable[[PatchPass], Float[Tensor, "*value text"]], advance: Callable[[float], object] = float
     ) -> Float[np.ndarray, "*value contrast"]:
         """A contrast's value is the sum of its texts'. `advance` is told each batch's share of the work."""
-        runner, width = self._runner, self._runner.lm.model.cfg.d_model
-        values = runner.gather(
+        values = self._runner.gather(
             0,
-            lambda step: work(PatchPass(step.route, self._items, step.batch, width)).movedim(-1, 1),
+            lambda step: work(PatchPass(step.route, self._items, step.batch)).movedim(-1, 1),
             lambda n: advance(n / len(self._items)),
         )
         values, owners = values.movedim(1, -1).double(), torch.tensor([item.index for item in self._items])

@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from isv_lens.core.errors import ModelError, first_line
-from isv_lens.core.interventions import on_grid
+from isv_lens.core.interventions import Edits, apply_edits, on_grid
 from isv_lens.core.sites import Point
 from isv_lens.engine import tree_attention
 from isv_lens.engine.model_copy import ModelCopy, ZHook
@@ -111,6 +111,10 @@ class PaddedRoute:
 
 
 Route = PackedRoute | PaddedRoute
+
+
+def edit_hooks(edits: Mapping[Point, Edits], roles: Int[Tensor, "#row pos"]) -> Hooks:
+    return {point: partial(apply_edits, edits=steps, roles=roles) for point, steps in edits.items()}
 
 
 def resume(route: Route, batch: Batch, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:

@@ -15,7 +15,7 @@ from isv_lens.engine import measurements
 from isv_lens.engine.budget import token_budget
 from isv_lens.engine.checking import choose_route
 from isv_lens.engine.guards import check_finite, out_of_memory, running
-from isv_lens.engine.packing import Batch, Layout, Marks, pack
+from isv_lens.engine.packing import Batch, Marks, pack
 from isv_lens.engine.passes import Pass
 from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import PaddedRoute, Route, resume
@@ -36,8 +36,7 @@ class BatchRunner:
     Args:
         batch_tokens: the most tokens in one pass; by default chosen from the device and the model.
         gradients: size the batches for a backward pass.
-        share_prefixes: off, `Pass.slopes` can tell each text's part.
-        marks: texts share a token only where these agree.
+        marks: texts share a token only where these agree. With a mark for each text, `Pass.slopes` tells them apart.
         beside: for each text, another that its passes also run.
         fill: the share of the budget that a batch takes, where its passes need room to branch.
     """
@@ -49,14 +48,12 @@ class BatchRunner:
         batch_tokens: int | None = None,
         *,
         gradients: bool = False,
-        share_prefixes: bool = True,
         marks: Marks | None = None,
         beside: Sequence[Text] = (),
         fill: float = 1.0,
     ) -> None:
         self.lm, self.texts, self._marks, self._fill = lm, texts, marks, fill
         self.budget = token_budget(lm, batch_tokens, gradients)
-        self._packed = Layout.TREE if share_prefixes else Layout.CHAINS
         self._kinds: set[Kind | Input] = {"head"}
         self._all, regime = [*texts, *beside], Rotary.of(lm).regime
         self._regimes = [[regime(len(text.tokens)) for text in self._all[i :: len(texts)]] for i in range(len(texts))]
@@ -115,12 +112,12 @@ class BatchRunner:
                 self._take(route)
 
     def _take(self, route: Route) -> None:
-        self.route, self._layout = route, self._packed if route.packs else Layout.ROWS
+        self.route = route
         self._batches = self._pack(range(len(self.texts)))
 
     def _pack(self, members: Sequence[int]) -> list[Batch]:
-        budget = int(self.budget * self._fill)
-        return pack(self.texts, members, self._layout, budget, self.lm.device, self._marks, self._regimes.__getitem__)
+        tree, budget = self.route.packs, int(self.budget * self._fill)
+        return pack(self.texts, members, tree, budget, self.lm.device, self._marks, self._regimes.__getitem__)
 
     def _steered(
         self, measure: Callable[[Pass, Sequence[Steering]], Tensor], steerings: Sequence[Steering], lowest_read: int

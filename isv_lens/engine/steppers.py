@@ -1,7 +1,6 @@
 """The ways to get next-token logits for a batch of growing texts."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +8,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import DynamicCache
 
-from isv_lens.core.interventions import Edits, Role, apply_edits, roles_of
+from isv_lens.core.interventions import Edits, Role, roles_of
 from isv_lens.core.sites import Point
 from isv_lens.engine import step_attention
 from isv_lens.engine.cache import growing_cache
-from isv_lens.engine.model_copy import ModelCopy, ZHook
+from isv_lens.engine.model_copy import ModelCopy
 from isv_lens.engine.rotary import Rotary
-from isv_lens.engine.routes import model_hooks
+from isv_lens.engine.routes import edit_hooks, model_hooks
 from isv_lens.models.adapter import ModelAdapter
 
 Offsets = Mapping[Point, Edits]  # with one steering for each row
@@ -88,7 +87,7 @@ class CachedStepper:
 
     def _forward(self, n_new: int, offsets: Offsets) -> Float[Tensor, "row vocab"]:
         new, mask = slice(-n_new, None), (self._roles != Role.PAD).long()
-        tokens, hooks = self._tokens[:, new], _hooks(offsets, self._roles[:, new])
+        tokens, hooks = self._tokens[:, new], edit_hooks(offsets, self._roles[:, new])
         if self._copy is None:
             with model_hooks(self._lm, hooks):
                 return self._lm.model(tokens, attention_mask=mask[:, new], past_kv_cache=self._cache)[:, -1]
@@ -125,16 +124,12 @@ class PlainStepper:
         tokens, mask = _padded([row for row, _ in self._rows], "right", self._lm.device)
         prompt = torch.arange(tokens.shape[1]) < torch.tensor([length for _, length in self._rows])[:, None]
         roles = roles_of(prompt).masked_fill(~prompt, int(Role.GENERATED))
-        with model_hooks(self._lm, _hooks(offsets, roles)):
+        with model_hooks(self._lm, edit_hooks(offsets, roles)):
             logits = self._lm.model(tokens, attention_mask=torch.ones_like(tokens))
         return logits[range(len(tokens)), (mask.sum(1) - 1).tolist()]
 
 
 Stepper = CachedStepper | PlainStepper
-
-
-def _hooks(offsets: Offsets, roles: Int[Tensor, "row pos"]) -> dict[Point, ZHook]:
-    return {point: partial(apply_edits, edits=own, roles=roles) for point, own in offsets.items()}
 
 
 def _padded(rows: Sequence[Sequence[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isv_lens.core.interventions import Role
-from isv_lens.engine.packing import Layout, pack
+from isv_lens.engine.packing import pack
 from isv_lens.engine.tree_attention import tree_attention
 from isv_lens.models.chat import Text
 
@@ -15,9 +15,9 @@ tokens = st.lists(st.integers(0, 1), max_size=40).map(tuple)
 corpora = st.lists(st.builds(Text, tokens.filter(bool), tokens), min_size=1, max_size=12)
 
 
-@given(corpora, st.sampled_from(Layout), st.integers(1, 300))
-def test_every_text_is_laid_out_once_whole_and_within_the_budget(texts, layout, budget):
-    batches = pack(texts, range(len(texts)), layout, budget, CPU)
+@given(corpora, st.booleans(), st.integers(1, 300))
+def test_every_text_is_laid_out_once_whole_and_within_the_budget(texts, tree, budget):
+    batches = pack(texts, range(len(texts)), tree, budget, CPU)
     assert sorted(i for batch in batches for i in batch.texts) == list(range(len(texts)))
     for batch in batches:
         assert len(batch.tokens) <= budget or len(set(map(tuple, batch.paths))) == 1
@@ -32,13 +32,14 @@ def test_every_text_is_laid_out_once_whole_and_within_the_budget(texts, layout, 
 
 def test_a_question_is_shared_by_its_answers_and_the_template_by_all():
     texts = [Text((1, 2, 3), (7,)), Text((1, 2, 4), (7,)), Text((1, 2, 3), (8,))]
-    (batch,) = pack(texts, range(3), Layout.TREE, 99, CPU)
+    (batch,) = pack(texts, range(3), True, 99, CPU)
     assert batch.tokens.tolist() == [1, 2, 3, 7, 8, 4, 7]
 
 
-@given(corpora, st.sampled_from([Layout.TREE, Layout.CHAINS]), st.none() | st.integers(1, 50))
-def test_tree_attention_equals_attention_on_each_text_alone(texts, layout, window):
-    (batch,) = pack(texts, range(len(texts)), layout, 9999, CPU)
+@given(corpora, st.booleans(), st.none() | st.integers(1, 50))
+def test_tree_attention_equals_attention_on_each_text_alone(texts, apart, window):
+    marks = [[i * apart] * len(text.tokens) for i, text in enumerate(texts)]
+    (batch,) = pack(texts, range(len(texts)), True, 9999, CPU, marks)
     torch.manual_seed(0)
     q, k, v = (torch.randn(2, heads, len(batch.tokens), 4) for heads in (4, 2, 2))
     found, _ = tree_attention(SimpleNamespace(), q, k, v, None, tree=batch, sliding_window=window)

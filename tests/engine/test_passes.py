@@ -10,7 +10,7 @@ from isv_lens.core.errors import ModelError, SlowRouteWarning
 from isv_lens.core.sites import Point
 from isv_lens.engine import BatchRunner, Pass
 from isv_lens.engine.measurements import Targets
-from isv_lens.engine.packing import Layout, pack
+from isv_lens.engine.packing import pack
 from isv_lens.engine.routes import PaddedRoute
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
@@ -18,6 +18,7 @@ from tests.engine.test_runner import OTHERS
 from tests.support import tiny
 
 TEXTS = [Text(tuple(range(5, 20)), (7, 8, 9)), Text(tuple(range(5, 20)), (30,)), Text((5, 6, 40, 41), (42, 43))]
+APART = [[i] * len(text.tokens) for i, text in enumerate(TEXTS)]
 
 
 def random(*shape):
@@ -33,7 +34,7 @@ def mean_log_prob(logits, text):
 def test_each_answers_slope_is_its_finite_difference(case, kind):
     lm, size = ModelAdapter(case.model), 0.01
     vectors = random(*lm.grid(kind).size) * 0.3
-    runner, points = BatchRunner(lm, TEXTS, 30, share_prefixes=False), [Point(layer, kind) for layer in (1, 2, 3)]
+    runner, points = BatchRunner(lm, TEXTS, 30, marks=APART), [Point(layer, kind) for layer in (1, 2, 3)]
 
     def work(step):
         answers = Targets.answers(step.batch)
@@ -90,7 +91,7 @@ def plain_input(plain, ids, kind, head, offset):
 def test_a_readers_input_is_edited_read_and_differentiated_alone(cases, name, kind):
     case, point, head = cases(name), Point(1, kind), int(kind != "mlp_in")
     lm, offset = ModelAdapter(case.model), random(32)
-    runner = BatchRunner(lm, TEXTS, share_prefixes=False)
+    runner = BatchRunner(lm, TEXTS, marks=APART)
     if name == "gpt2" and lm.hugging_face and kind != "mlp_in":
         with pytest.warns(SlowRouteWarning, match="fused"):
             runner.use([kind])
@@ -107,7 +108,7 @@ def test_a_readers_input_is_edited_read_and_differentiated_alone(cases, name, ki
         slopes = step.slopes(free, offset.expand(1, 4, edited.reads[point].shape[2], -1))
         return torch.cat([edited.reads[point][:, :, head], edited.logits, slopes[:, :, 1, head, None]], dim=-1)
 
-    (rows,) = pack(TEXTS, range(3), Layout.ROWS, 99, lm.device)
+    (rows,) = pack(TEXTS, range(3), False, 99, lm.device)
     for values in (runner.gather(1, work)[0], work(Pass(PaddedRoute(lm), rows))[0].detach()):
         for text, value in zip(TEXTS, values, strict=True):
             stream, logits = plain_input(case.plain, text.tokens, kind, head, offset)

@@ -11,7 +11,7 @@ from isv_lens.core.errors import ModelError, SlowRouteWarning
 from isv_lens.core.sites import SITES
 from isv_lens.engine import Patcher, routes
 from isv_lens.engine.contrasts import Contrast, Noise, Patch, Span
-from isv_lens.engine.packing import Layout, pack
+from isv_lens.engine.packing import pack
 from isv_lens.engine.patch_passes import Item, PatchPass
 from isv_lens.models.adapter import ModelAdapter
 from tests.support import plain_patching
@@ -116,8 +116,8 @@ def test_no_pass_mixes_devices_or_reads_a_value_on_the_host(case):
     route = routes.PackedRoute(lm)
     route._copy.model.to(meta)
     items = [Item(i, one, *text) for i, one in enumerate(CONTRASTS) for text in one.texts().items()]
-    (batch,) = pack([i.text for i in items], range(len(items)), Layout.TREE, 99, meta, [i.marks for i in items])
-    one = PatchPass(route, items, batch, lm.model.cfg.d_model)
+    (batch,) = pack([i.text for i in items], range(len(items)), True, 99, meta, [i.marks for i in items])
+    one = PatchPass(route, items, batch)
     results = [one.metrics(), one.attribute(lm.shape)]
     results += [one.patch(head.point, [Patch(head, 0)], 99) for head in (isv.Head(0, 1), isv.Head(2, 1))]
     assert [(result.device, result.dtype) for result in results] == [(meta, torch.float32)] * 4

@@ -9,7 +9,7 @@ from isv_lens.core.errors import ModelError, SlowRouteWarning
 from isv_lens.core.interventions import Intervention, Readout
 from isv_lens.core.sites import Point
 from isv_lens.engine import BatchRunner, measurements, routes, steppers, tree_attention
-from isv_lens.engine.packing import Layout, pack
+from isv_lens.engine.packing import pack
 from isv_lens.engine.passes import Pass
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
@@ -188,7 +188,7 @@ def test_no_pass_mixes_devices_or_reads_a_value_on_the_host(each):
     route = routes.PackedRoute(lm)
     route._copy.model.to(meta)
     texts = [Text(tuple(range(5, 50)), (7, 8)), Text(tuple(range(5, 20)), (9,))]
-    (batch,) = pack(texts, range(2), Layout.TREE, 99, meta)
+    (batch,) = pack(texts, range(2), True, 99, meta)
     step = Pass(route, batch, route.advance(batch, None, 1))
     steering = [Intervention(isv.Head(1, 0), torch.ones(lm.shape.d_head), 2.0, "last")]
     weights = torch.ones(2, *lm.shape.size, device=meta)
