@@ -147,10 +147,9 @@ def resample_counts(groups: Groups, replicates: int, seed: int) -> Float[np.ndar
     """How often each item is drawn in each bootstrap replicate. Items of one group are drawn together."""
     if seed < 0:
         raise InputError(f"seed must not be negative; got {seed}.")
-    # Sorted, so that the draws do not depend on the items' order.
-    names, group_of = np.unique(np.array(groups, dtype=object), return_inverse=True)
-    draws = np.random.default_rng(seed).multinomial(len(names), np.full(len(names), 1 / len(names)), replicates)
-    return draws[:, group_of].astype(np.float64)
+    n = len(set(groups))
+    draws = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), replicates)
+    return draws[:, group_index(groups)].astype(np.float64)
 
 
 def interval(replicates: Float[np.ndarray, " replicate"]) -> tuple[float, float]:

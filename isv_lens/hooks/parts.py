@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from isv_lens.core.interventions import (
     stack_edits,
 )
 from isv_lens.core.provenance import ModelInfo, Provenance
-from isv_lens.core.sites import Point, Shape
+from isv_lens.core.sites import Shape, Site
 
 Hook = tuple[Any, Callable[..., Any]]  # a name or a filter on names, and the function
 RoleSource = Callable[[int, int], Int[Tensor, "batch pos"]]  # from the batch size and length of a pass
@@ -107,7 +107,7 @@ class Recorder(Part):
     readout: Readout
     every_token: bool
     detach: bool
-    _latest: dict[int, Tensor] = field(default_factory=dict)  # by layer
+    _latest: dict[Site, Float[Tensor, "text *pos"]] = field(default_factory=dict)
 
     @property
     def needs_roles(self) -> bool:
@@ -115,28 +115,19 @@ class Recorder(Part):
 
     @property
     def values(self) -> Float[Tensor, "text *pos head"]:
-        if len(self._latest) < len(self._columns):
+        if len(self._latest) < len(self.readout.sites):
             raise InputError("Nothing is recorded: no pass with this probe has reached all of its heads.")
         device = next(iter(self._latest.values())).device
-        by_layer = torch.cat([self._latest[layer].to(device) for layer in self._columns], dim=-1)
-        return by_layer[..., torch.tensor([i for columns in self._columns.values() for i in columns]).argsort()]
+        return torch.stack([self._latest[site].to(device) for site in self.readout.sites], dim=-1)
 
     def hooks(self, watch: RoleSource | None) -> list[Hook]:
         return [
-            (Point(layer, self.shape.kind).name, _Named(f"record layer {layer}", partial(self._record, watch, layer)))
-            for layer in self._columns
+            (point.name, _Named(f"record layer {point.layer}", partial(self._record, watch, point.layer)))
+            for point in sorted({site.point for site in self.readout.sites})
         ]
 
-    @cached_property
-    def _columns(self) -> dict[int, list[int]]:
-        """For each layer in order, the columns of `values` that its sites fill."""
-        columns: dict[int, list[int]] = {}
-        for i, site in enumerate(self.readout.sites):
-            columns.setdefault(site.layer, []).append(i)
-        return dict(sorted(columns.items()))
-
     def _record(self, watch: RoleSource | None, layer: int, z: Tensor) -> None:
-        if any(seen >= layer for seen in self._latest):  # a new pass has begun
+        if any(seen.layer >= layer for seen in self._latest):  # a new pass has begun
             self._latest.clear()
         self._check(z)
         z = z.detach() if self.detach else z
@@ -145,10 +136,10 @@ class Recorder(Part):
             if roles is None and len(z) > 1:
                 raise InputError(f"A bare hook cannot tell where each text of a batch ends. {_HINT}")
             z = z[:, -1] if roles is None else z[torch.arange(len(z)), last_real(roles).to(z.device)]
-        columns = self._columns[layer]
+        columns = {site: i for i, site in enumerate(self.readout.sites) if site.layer == layer}
         assert self.readout.directions is not None
-        heads = [self.readout.sites[i].head for i in columns]
-        self._latest[layer] = inner_products(z[..., heads, :], self.readout.directions[columns])
+        z, directions = z[..., [site.head for site in columns], :], self.readout.directions[list(columns.values())]
+        self._latest.update(zip(columns, inner_products(z, directions).unbind(-1), strict=True))
 
     def __str__(self) -> str:
         where = "every token" if self.every_token else "the last token"

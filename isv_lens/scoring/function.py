@@ -34,14 +34,7 @@ class FunctionScorer:
 
     def prepare(self, task: Task) -> Measure:
         def outcome(steering: Steering) -> Outcome:
-            assert task.provenance or not steering
-            kinds = dict.fromkeys(item.site.kind for item in steering)
-            parts = [
-                Steer(task.provenance, task.lm.grid(kind), None, tuple(i for i in steering if i.site.kind == kind))
-                for kind in kinds
-                if task.provenance
-            ]
-            found = self.function(task.lm.model, task.rows, Bundle(parts))
+            found = self.function(task.lm.model, task.rows, _as_bundle(task, steering))
             if not isinstance(found, Outcome):
                 found = Outcome(np.array(found.tolist() if hasattr(found, "tolist") else found, dtype=np.float64))
             if (
@@ -55,3 +48,10 @@ class FunctionScorer:
             return found
 
         return lambda steerings: [outcome(steering) for steering in steerings]
+
+
+def _as_bundle(task: Task, steering: Steering) -> Bundle:
+    if not steering:
+        return Bundle()
+    assert task.provenance
+    return Bundle([Steer(task.provenance, task.lm.grid(steering[0].site.kind), None, tuple(steering))])

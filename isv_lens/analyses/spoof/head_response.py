@@ -1,8 +1,9 @@
 """How steering one head moves the heads downstream of it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from jaxtyping import Float
 from isv_lens.analyses.spoof.bounds import Bounds
 from isv_lens.core.errors import InputError
 from isv_lens.core.notebook import card
-from isv_lens.core.sites import Site, SiteLike, as_head
+from isv_lens.core.sites import Head, Site, SiteLike, as_head
 from isv_lens.core.theme import SMALL_ALPHA
 
 if TYPE_CHECKING:
@@ -63,6 +64,13 @@ class HeadResponse:
     behaviour_low: float = math.nan
     behaviour_high: float = math.nan
     n_steered: int | None = None  # questions
+
+    @classmethod
+    def from_plain(cls, head: Site, values: Mapping[str, Any]) -> "HeadResponse":
+        """From the fields as the cache or a file gives them back: pairs for heads, and a dict for the curves."""
+        curves = values["curves"] and Curves(**{name: np.array(array) for name, array in values["curves"].items()})
+        downstream = tuple(Head(*pair) for pair in values["downstream"])
+        return cls(**{**values, "head": head, "downstream": downstream, "curves": curves})
 
     @property
     def verdict(self) -> Verdict:

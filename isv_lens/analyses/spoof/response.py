@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from isv_lens.analyses.spoof.gradient import Answers, sign_stability
-from isv_lens.analyses.spoof.head_response import BEHAVIOUR, NEAR_ZERO, Curves, HeadResponse, Method
+from isv_lens.analyses.spoof.head_response import BEHAVIOUR, NEAR_ZERO, HeadResponse, Method
 from isv_lens.analyses.spoof.quadrature import rules_for
 from isv_lens.analyses.spoof.result import ScoreSettings, SpoofScores
 from isv_lens.analyses.spoof.sweep import Sweep
@@ -19,7 +19,7 @@ from isv_lens.core import stats
 from isv_lens.core.cache import HERE, Cache, Store, Workers
 from isv_lens.core.errors import DataError, InputError, check_option
 from isv_lens.core.progress import progress_bar
-from isv_lens.core.sites import Head, Site, SiteLike
+from isv_lens.core.sites import Site, SiteLike
 from isv_lens.data import Concept, Row, stem_of
 from isv_lens.data import questions as prompts_of
 from isv_lens.models.adapter import Model, ModelAdapter
@@ -125,7 +125,7 @@ class RepresentationResponse:
         limits: dict[Site, HeadResponse] = {}
         if extras or method == "gradient":
             (stored,) = self._cache(lm, "gradient").within(answers=answers).map(sweep, Sweep.by_gradient, [ordered])
-            limits = dict(zip(ordered, map(_response, ordered, stored), strict=True))
+            limits = dict(zip(ordered, map(HeadResponse.from_plain, ordered, stored), strict=True))
         steered = self._by_steering(self._cache(lm, method), sweep, ordered, alphas_of or {})
         for response in limits.values() if method == "gradient" else steered:
             beside = {name: getattr(limits[response.head], name) for name in (*NEAR_ZERO, *BEHAVIOUR) if limits}
@@ -200,20 +200,13 @@ class RepresentationResponse:
         costs = [max(0, last - head.layer) for head in heads]
         with progress_bar(f"Scoring {len(heads)} {self.vectors.shape.noun}s", sum(costs), self._progress) as bar:
             for i, response in cache.each(sweep, Sweep.by_steering, units):
-                yield _response(heads[i], response)
+                yield HeadResponse.from_plain(heads[i], response)
                 bar.update(costs[i])
 
     def _refit_scores(self, lm: ModelAdapter, sweep: Sweep, heads: Sequence[Site]) -> dict[Site, np.ndarray]:
         fits = [(vectors.refit_mu, vectors.refit_auc) for vectors in (self.vectors, self.vectors.readers)]
         (scores,) = self._cache(lm, "gradient").within(refits=fits).map(sweep, Sweep.refit_scores, [heads])
         return dict(zip(heads, np.array(scores).T, strict=True))
-
-
-def _response(head: Site, stored: Mapping[str, Any]) -> HeadResponse:
-    """A response as the cache gives it back."""
-    curves = stored["curves"] and Curves(**{name: np.array(values) for name, values in stored["curves"].items()})
-    downstream = tuple(Head(*pair) for pair in stored["downstream"])
-    return HeadResponse(**{**stored, "head": head, "downstream": downstream, "curves": curves})
 
 
 def check_alphas(alphas: Iterable[float]) -> Float[np.ndarray, " alpha"]:

@@ -15,7 +15,7 @@ from isv_lens.core.display import Column, Table, estimate, share, site_column
 from isv_lens.core.errors import InputError, MismatchError
 from isv_lens.core.provenance import ModelInfo, Provenance, Record
 from isv_lens.core.result import Result
-from isv_lens.core.sites import SITES, Head, Shape, Site, SiteLike, as_head, site_of
+from isv_lens.core.sites import SITES, Shape, Site, SiteLike, as_head, site_of
 from isv_lens.core.theme import SMALL_ALPHA
 
 if TYPE_CHECKING:
@@ -188,10 +188,9 @@ class SpoofScores(Result):
         for item in record["heads"]:
             head = SITES[shape.kind](*item.pop("head"))
             item |= {name: math.nan for name in _NUMBERS if item.get(name) is None}
-            if f"{head}/kappa" in arrays:
-                item["curves"] = Curves(**{f.name: arrays[f"{head}/{f.name}"] for f in fields(Curves)})
-            downstream = tuple(Head(*pair) for pair in arrays[f"{head}/downstream"].tolist())
-            responses.append(HeadResponse(head, downstream=downstream, **item))
+            curves = {f.name: arrays[key] for f in fields(Curves) if (key := f"{head}/{f.name}") in arrays}
+            item |= {"downstream": arrays[f"{head}/downstream"].tolist(), "curves": curves or None}
+            responses.append(HeadResponse.from_plain(head, item))
         settings, provenance = ScoreSettings(**record["settings"]), Provenance(**record["provenance"])
         return cls(tuple(responses), shape, settings, provenance)
 
