@@ -1,6 +1,6 @@
 """The engine's one kind of pass: edit, read and differentiate at any points. Nothing here copies to the host."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -39,7 +39,7 @@ class Pass:
         *,
         logits_at: Int[Tensor, " n"] | None = None,
         copies: int = 1,
-        metric: Callable[[Output], Float[Tensor, " objective"]] | None = None,
+        metric: Callable[[Output], Iterable[Float[Tensor, ""]]] | None = None,
         wrt: Sequence[Point] = (),
     ) -> Output:
         """Run `copies` of the batch side by side. Every hook sees `[copy, token, head, width]`.
@@ -48,7 +48,8 @@ class Pass:
             edits: each returns its point's new activation. `steer` makes them from interventions.
             reads: each returns what to keep of its point's activation, after the edit there.
             logits_at: the tokens whose logits are wanted. Without it, the pass ends in the last layer that is read.
-            metric: what to differentiate, as a function of the reads and logits.
+            metric: what to differentiate, as a function of the reads and logits. Give unrelated objectives as a list:
+                if they are stacked, each one's backward pass goes through all of them.
             wrt: the points in whose activations it is differentiated. A read at the same point does not count, and
                 points above the end of the pass are left out.
         """
@@ -76,7 +77,7 @@ class Pass:
             if pending:
                 raise ModelError(f"This model's forward pass never reaches {min(pending).name}.")
             if metric is not None:
-                output.gradients = _gradients(metric(output).unbind(), taps)
+                output.gradients = _gradients(list(metric(output)), taps)
         return output
 
     def steer(self, steerings: Sequence[Steering]) -> Hooks:

@@ -4,7 +4,7 @@ A route's `logits` runs `copies` of a batch side by side, to the end unless a ho
 the checkpoint at a layer, or None if it cannot resume. `packs` says whether it takes texts that share a row.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from isv_lens.engine.model_copy import ModelCopy, ZHook
 from isv_lens.engine.packing import Batch
 from isv_lens.engine.rotary import Rotary
 from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.chat import Text
 
 Hooks = Mapping[Point, ZHook]
 NO_HOOKS: Hooks = {}
@@ -35,6 +36,21 @@ class Checkpoint:
 
     layer: int
     residual: Float[Tensor, "row token d_model"]
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """The unsteered input of one layer for some texts, from which a batch in any layout can start."""
+
+    layer: int
+    by_text: Mapping[Text, tuple[Float[Tensor, "token d_model"], list[int]]]  # a batch's, and the text's path in it
+
+    def checkpoint(self, batch: Batch, texts: Sequence[Text]) -> Checkpoint:
+        parts = [self.by_text[texts[i]] for i in batch.texts]
+        residual = parts[0][0].new_zeros(len(batch.tokens), parts[0][0].shape[1])
+        for path, (source, source_path) in zip(batch.paths, parts, strict=True):
+            residual[path] = source[source_path]
+        return Checkpoint(self.layer, residual.unflatten(0, (batch.n_rows, -1)))
 
 
 class Stop(Exception):

@@ -18,7 +18,7 @@ from isv_lens.engine.guards import check_finite, out_of_memory, running
 from isv_lens.engine.packing import Batch, Marks, pack
 from isv_lens.engine.passes import Pass
 from isv_lens.engine.rotary import Rotary
-from isv_lens.engine.routes import PaddedRoute, Route, resume
+from isv_lens.engine.routes import Checkpoint, PaddedRoute, Residuals, Route, resume
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
 
@@ -39,6 +39,7 @@ class BatchRunner:
         marks: texts share a token only where these agree. With a mark for each text, `Pass.slopes` tells them apart.
         beside: for each text, another that its passes also run.
         fill: the share of the budget that a batch takes, where its passes need room to branch.
+        start: another runner's `residuals`, which hold all these texts. The layers below them are then not run.
     """
 
     def __init__(
@@ -51,9 +52,10 @@ class BatchRunner:
         marks: Marks | None = None,
         beside: Sequence[Text] = (),
         fill: float = 1.0,
+        start: Residuals | None = None,
     ) -> None:
         self.lm, self.texts, self._marks, self._fill = lm, texts, marks, fill
-        self.budget = token_budget(lm, batch_tokens, gradients)
+        self.budget, self._start = token_budget(lm, batch_tokens, gradients), start
         self._kinds: set[Kind | Input] = {"head"}
         self._all, regime = [*texts, *beside], Rotary.of(lm).regime
         self._regimes = [[regime(len(text.tokens)) for text in self._all[i :: len(texts)]] for i in range(len(texts))]
@@ -104,6 +106,16 @@ class BatchRunner:
         check_finite(gathered, self.lm)
         return gathered
 
+    def residuals(self, layer: int) -> Residuals | None:
+        """Every text's input of `layer`. None where there is nothing to resume from."""
+        by_text = {}
+        for members, step in self.each(layer, lambda step: step):
+            if step.start is None:
+                return None
+            for i, path in zip(members, step.batch.paths, strict=True):
+                by_text[self.texts[i]] = step.start.residual.flatten(0, 1), path
+        return Residuals(layer, by_text)
+
     def use(self, kinds: Iterable[Kind | Input]) -> None:
         """The short cut is checked for each kind of point when that is first met."""
         for kind in sorted(set(kinds) - self._kinds):
@@ -139,6 +151,8 @@ class BatchRunner:
             batch = self._batches[done]
             try:
                 with running():
+                    if self._start and Checkpoint not in batch.cache and self.route != PaddedRoute(self.lm):
+                        batch.cache[Checkpoint] = self._start.checkpoint(batch, self.texts)
                     result = work(Pass(self.route, batch, resume(self.route, batch, layer)))
             except MemoryError:
                 self._back_off(done)

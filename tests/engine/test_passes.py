@@ -147,3 +147,29 @@ def test_a_layers_readers_share_out_the_gradient_or_are_refused(name, tmp_path):
             gradients(readers)
     else:
         torch.testing.assert_close(gradients([*readers, after]), gradients([before]), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("budget", [5, 99])
+def test_a_runner_starts_from_anothers_residuals_in_a_layout_of_its_own(case, budget, monkeypatch):
+    lm, head = ModelAdapter(case.model), isv.Head(2, 1)
+    start = BatchRunner(lm, [Text((5, 6, 7)), *TEXTS[::-1]]).residuals(2)
+    runner = BatchRunner(lm, TEXTS, budget, marks=APART, start=start)
+    monkeypatch.setattr(type(runner.route), "advance", None)
+    log_probs = runner.predict([[case.vectors.intervention(head, 3)]]).log_prob[0]
+    for text, log_prob in zip(TEXTS, log_probs, strict=True):
+        logits = case.plain.run(list(text.tokens), case.offsets([head], 3))[1]
+        assert log_prob == pytest.approx(mean_log_prob(logits, text), rel=1e-4)
+
+
+def test_an_objective_is_differentiated_without_the_others(case):
+    point, reached = Point(1), []
+
+    def metric(output):
+        output.logits.register_hook(reached.append)
+        return [output.reads[Point(2)].sum(), output.logits.sum()]
+
+    def work(step):
+        output = step.run(reads={Point(2): torch.neg}, logits_at=step.batch.index([-1]), metric=metric, wrt=[point])
+        return [len(reached) for _ in output.gradients]
+
+    assert list(BatchRunner(ModelAdapter(case.model), TEXTS[:1]).each(1, work)) == [([0], [0, 1])]

@@ -69,12 +69,12 @@ def alpha_slopes(
         batch, answers = step.batch, Targets.answers(step.batch) if margin else None
         ends = {i: path[-1] for i, path in zip(batch.texts, batch.paths, strict=True) if i < n_questions}
 
-        def metric(output: Output) -> Float[Tensor, " objective"]:
+        def metric(output: Output) -> list[Float[Tensor, ""]]:
             z = torch.stack([output.reads[point][0] for point in read], dim=1)
             objectives = [reading.of(z, first, list(ends)) for reading in readings]
             if answers:
                 objectives.append(answers.log_prob(output.logits)[0] @ margins[batch.texts])
-            return torch.stack(objectives)
+            return objectives
 
         reads = dict.fromkeys(read, step.pick(batch.index(list(ends.values()))))
         output = step.run(reads=reads, logits_at=answers.at if answers else None, metric=metric, wrt=steered)

@@ -18,6 +18,7 @@ from isv_lens.core import stats
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Site, grid_index
 from isv_lens.engine import BatchRunner
+from isv_lens.engine.routes import Residuals
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
 
@@ -49,7 +50,7 @@ class Sweep:
         texts, text_groups = [*self.texts, *answers.texts], [*self.groups.tolist(), *answers.groups]
         # An interval needs each group's own slope, which a prefix shared with the others would mix with theirs.
         marks = [[group] * len(text.tokens) for text, group in zip(texts, text_groups, strict=True)]
-        runner = BatchRunner(self.lm, texts, self.batch_tokens, gradients=True, marks=marks)
+        runner = BatchRunner(self.lm, texts, self.batch_tokens, gradients=True, marks=marks, start=self._start)
         weights = 1 / baseline.deviation, probe_weights(baseline, self.groups)
         readings = [Reading(baseline, self.vectors.readers.mu, weight) for weight in weights]
         directions = mu.expand(len(readings) + bool(answers.texts), *mu.shape)
@@ -87,8 +88,13 @@ class Sweep:
             return alpha_slopes(runner, heads, mu, readings, (), bar.update).mean(1)
 
     @cached_property
+    def _start(self) -> Residuals | None:
+        """Nothing is steered below the first layer. So that part is run once, with every common prefix shared."""
+        return BatchRunner(self.lm, [*self.texts, *self.answers.texts], self.batch_tokens).residuals(self.first_layer)
+
+    @cached_property
     def _sample(self) -> Sample:
-        runner = BatchRunner(self.lm, self.texts, self.batch_tokens)
+        runner = BatchRunner(self.lm, self.texts, self.batch_tokens, start=self._start)
         readers = self.vectors.readers
         (baseline,) = measure_baselines(runner, readers.mu[None], readers.auc[None] >= self.min_auc, self.first_layer)
         return Sample(runner, self.vectors, baseline, self.groups)
