@@ -103,6 +103,8 @@ class ModelCopy:
             )
         elif point.kind == "mlp_in":
             yield module.register_forward_pre_hook(lambda _, args: (on_grid(hook, args[0]), *args[1:]))
+        elif point.kind == "mlp" and (scale := _mlp_scale(self._lm.model.blocks[point.layer])):
+            yield module.register_forward_hook(lambda _, args, output: _scaled(hook, output, scale))
         elif point.kind in ("mlp", "resid"):
             yield module.register_forward_hook(lambda _, args, output: on_grid(hook, output))
         else:
@@ -112,7 +114,9 @@ class ModelCopy:
     def _module(self, point: Point) -> nn.Module:
         if point not in self._modules:
             part = self._lm.model.blocks[point.layer]
-            if point.kind == "mlp":  # the MLP itself, or a norm after it
+            if point.kind == "mlp" and _mlp_scale(part):
+                part = part.submodules[part.scaled_mlp_submodule]
+            elif point.kind == "mlp":  # the MLP itself, or a norm after it
                 target = self._lm.model.hook_dict[point.name]
                 part = next(inner for inner in part.modules() if inner._modules.get("hook_out") is target)
             elif point.kind == "mlp_in":
@@ -144,6 +148,17 @@ class ModelCopy:
                 attributes.pop("forward", None)
                 if forward is not None:  # accelerate's, on a model that is spread over devices
                     attributes["forward"] = forward
+
+
+def _mlp_scale(block: nn.Module) -> float | None:
+    """Granite multiplies its MLP's output on the way to the residual stream, and the site is that product."""
+    return getattr(block, "mlp_contribution_scale", None)
+
+
+def _scaled(hook: ZHook, output: Float[Tensor, "batch pos d_model"], scale: float) -> Tensor:
+    """Only the change is scaled back, so that a read adds no rounding."""
+    added = output * scale
+    return output + (hook(added[:, :, None])[:, :, 0] - added) / scale
 
 
 def _fork_input(projection: Any, norm: nn.Module | None, hook: ZHook, d_head: int) -> Iterator[RemovableHandle]:

@@ -3,15 +3,17 @@ import weakref
 
 import pytest
 import torch
+import transformers as hf
 
 import isv_lens as isv
-from isv_lens.core.interventions import Readout
+from isv_lens.core.interventions import Intervention, Readout
 from isv_lens.engine import BatchRunner, checking, model_copy
 from isv_lens.engine.model_copy import _convolve
 from isv_lens.engine.routes import PaddedRoute
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.bridge import unwrapped
 from isv_lens.models.chat import Text
+from tests.support import tiny
 from tests.support.case import mlp_weight
 
 
@@ -84,3 +86,16 @@ def test_a_model_first_run_in_inference_mode_can_still_be_differentiated(case):
         response.spoof_scores((1, 1), "exact")
     scores = [case.response(each).spoof_scores((1, 1), "gradient")[1, 1].spoof for each in (model, case.model)]
     assert scores[0] == pytest.approx(scores[1])
+
+
+@pytest.mark.bridge
+@pytest.mark.filterwarnings("error::isv_lens.core.errors.SlowRouteWarning")
+def test_a_scaled_mlp_output_is_read_and_steered_on_the_short_cut(tmp_path):
+    config = hf.GraniteConfig(**tiny.SIZES, residual_multiplier=0.3)
+    lm = ModelAdapter(isv.load_model(tiny.save(tiny.random_model(config), tmp_path)))
+    tokens, offset = tuple(range(5, 20)), torch.linspace(-1, 1, config.hidden_size)
+    sites = isv.Mlp(1), isv.Mlp(3)
+    values = BatchRunner(lm, [Text(tokens)]).read(Readout(sites), [[Intervention(sites[0], offset, 1.0)]])
+    with lm.model.hooks(fwd_hooks=[(sites[0].point.name, lambda z, hook: z + offset)]):
+        _, cache = lm.model.run_with_cache(torch.tensor([tokens]))
+    torch.testing.assert_close(values[0, 0], torch.stack([cache[site.point.name][0, -1] for site in sites]))
