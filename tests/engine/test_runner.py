@@ -174,7 +174,7 @@ def test_an_interrupt_in_a_sweep_leaves_the_model_as_it_was(case, monkeypatch):
     def interrupt(*args, **kwargs):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("isv_lens.engine.passes.apply_edits", interrupt)
+    monkeypatch.setattr("isv_lens.engine.routes.apply_edits", interrupt)
     with pytest.raises(KeyboardInterrupt):
         response.measure((2, 0))
     assert torch.equal(case.model(tokens), before)
