@@ -79,7 +79,7 @@ class Sweep:
         mu, read = (torch.cat([side.mu[None], side.refit_mu]) for side in (self.vectors, readers))
         auc = torch.cat([readers.auc[None], readers.refit_auc])
         texts = sorted(self.texts, key=hash)[:_STABILITY_QUESTIONS]  # a fair sample, whatever their order
-        runner = BatchRunner(self.lm, texts, self.batch_tokens, gradients=True)
+        runner = BatchRunner(self.lm, texts, self.batch_tokens, gradients=True, start=self._start)
         baselines = measure_baselines(runner, read, auc >= self.min_auc, self.first_layer)
         readings = [
             Reading(baseline, fit, 1 / baseline.deviation) for baseline, fit in zip(baselines, read, strict=True)
