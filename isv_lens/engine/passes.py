@@ -110,6 +110,9 @@ class Pass:
 
 def _gradients(objectives: Sequence[Tensor], taps: Mapping[Point, Tensor]) -> Iterator[dict[Point, Tensor]]:
     for i, objective in enumerate(objectives, 1):
+        if not objective.requires_grad:  # all that it reads comes before the points
+            yield {point: torch.zeros_like(tap) for point, tap in taps.items()}
+            continue
         keep = i < len(objectives)
         gradients = torch.autograd.grad(objective, list(taps.values()), retain_graph=keep, materialize_grads=True)
         yield dict(zip(taps, gradients, strict=True))

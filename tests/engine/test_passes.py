@@ -152,13 +152,23 @@ def test_a_layers_readers_share_out_the_gradient_or_are_refused(name, tmp_path):
 @pytest.mark.parametrize("budget", [5, 99])
 def test_a_runner_starts_from_anothers_residuals_in_a_layout_of_its_own(case, budget, monkeypatch):
     lm, head = ModelAdapter(case.model), isv.Head(2, 1)
+    steering = [case.vectors.intervention(head, 3)]
     start = BatchRunner(lm, [Text((5, 6, 7)), *TEXTS[::-1]]).residuals(2)
     runner = BatchRunner(lm, TEXTS, budget, marks=APART, start=start)
     monkeypatch.setattr(type(runner.route), "advance", None)
-    log_probs = runner.predict([[case.vectors.intervention(head, 3)]]).log_prob[0]
+    log_probs = runner.predict([steering]).log_prob[0]
     for text, log_prob in zip(TEXTS, log_probs, strict=True):
         logits = case.plain.run(list(text.tokens), case.offsets([head], 3))[1]
         assert log_prob == pytest.approx(mean_log_prob(logits, text), rel=1e-4)
+
+
+def test_an_objective_that_reads_only_earlier_layers_has_no_slope(case):
+    def work(step):
+        reads = dict.fromkeys([Point(1), Point(3)], torch.sum)
+        output = step.run(reads=reads, metric=lambda out: out.reads.values(), wrt=[Point(2)])
+        return [bool(gradients[Point(2)].any()) for gradients in output.gradients]
+
+    assert list(BatchRunner(ModelAdapter(case.model), TEXTS[:1]).each(1, work)) == [([0], [False, True])]
 
 
 def test_an_objective_is_differentiated_without_the_others(case):
