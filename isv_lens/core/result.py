@@ -141,6 +141,13 @@ class Result:
         return {field.name: hints[field.name] for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
 
 
+class StoredTable(Result):
+    """All that can be shown of a result without its class."""
+
+    def __init__(self, name: str, table: pd.DataFrame) -> None:
+        vars(self).update(name=name, to_frame=table.copy)
+
+
 def flat(frame: pd.DataFrame) -> pd.DataFrame:
     """As it is stored: an index that holds labels becomes columns, and columns are named by text."""
     labelled = any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)

@@ -16,7 +16,7 @@ from isv_lens.core import storage
 from isv_lens.core.cache import Store, digest
 from isv_lens.core.errors import IsvLensError, StorageError
 from isv_lens.core.provenance import library_versions
-from isv_lens.core.result import Result, flat
+from isv_lens.core.result import RESULTS, Result, StoredTable, flat
 from isv_lens.hooks import Bundle
 from isv_lens.run.store import FolderStore
 
@@ -74,6 +74,12 @@ class Memory:
         """Add to a list in the section that says how to repeat the run."""
         section = self.record().get("repeat", {})
         self.write_sections({"repeat": section | {name: list(dict.fromkeys([*section.get(name, ()), *items]))}})
+
+    def other_tables(self) -> dict[str, Result]:
+        """Of analyses whose class is not defined here, as a user's own is not for the command."""
+        files = sorted(self.path.glob("*.csv")) if self.path else []
+        names = self.record().keys() - RESULTS.keys()
+        return {file.stem: StoredTable(file.stem, pd.read_csv(file)) for file in files if file.stem in names}
 
     def locked(self) -> AbstractContextManager[None]:
         return nullcontext()

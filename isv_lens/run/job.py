@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from isv_lens.analyses.analysis import Analysis
 from isv_lens.core import storage
 from isv_lens.core.cache import Cache
+from isv_lens.core.code_key import code_key
 from isv_lens.core.errors import InputError
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.provenance import ModelInfo
 from isv_lens.core.result import RESULTS, Result
 from isv_lens.data import Concept, Row
 from isv_lens.models.adapter import Model, ModelAdapter
-from isv_lens.run.work_key import work_key
 from isv_lens.scoring.evaluator import first_rows
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ class Job:
     """Settings are checked as they become known, but recorded only with the result, so a refusal claims nothing."""
 
     def __init__(self, run: "Run", config: Analysis) -> None:
-        self._run, self._config, self._replacing = run, config, config.replace
+        self._run, self._replacing = run, config.replace
+        self._config = config.model_copy(update={"replace": False})  # which no unit depends on
         self.options, self.loader, self.folder, self.say = run.options, run.loader, run.folder, run.say
         self._sections: dict[str, dict[str, Any]] = {}
         self._kept: dict[str, Result] = {}
@@ -41,12 +42,15 @@ class Job:
             self._check_earlier_result()
             self.say(*[f"Output: {self.folder}"] * bool(self.folder.path))
             result = self._config.compute(self)
+            if not isinstance(result, Result):
+                raise InputError(f"compute must return an isv.Result; got a {type(result).__name__}.")
             if not (result.background or self._config.name in self._sections):
                 self.require(self._config.name, self._config.settings)
         except InputError:
             self._undo()
             raise
-        self._commit(list(self._sections), list(({result.name: result} | self._kept).values()))
+        results = ({} if result.background else {result.name: result}) | self._kept  # vectors are saved at once
+        self._commit(list(self._sections), list(results.values()))
         self.folder.log("devices", self.loader.device)
         return result
 
@@ -74,13 +78,13 @@ class Job:
     def map(self, work: Callable[[Model, U], Any], units: Sequence[U]) -> list[Any]:
         """`work(model, unit)` for each unit, through the cache and on the workers. Units and values are plain data.
 
-        A unit's key also holds the model, the concept, and `work`'s source with all that it refers to.
+        A unit's key also holds the model, the concept, and `work`'s code with all that it refers to.
         """
         cache = Cache(self.folder.store, self.loader.workers).within(
             model=self.lm.cache_key,
             concept=self.concept.splits,
             options=(self.options.template_args, self.options.seed),
-            work=work_key(work, type(self._config).__module__, [self, self.model, self.concept]),
+            work=code_key(work, [self, self.model, self.concept, type(self._config).compute]),
         )
         with progress_bar(self._config.name, len(units), self.options.progress) as bar:
             return cache.map(self.lm, lambda lm, unit: work(lm.model, unit), units, lambda _: bar.update())

@@ -79,6 +79,7 @@ class Run:
         self.folder.record()
         kinds = sorted(RESULTS.values(), key=lambda kind: (kind.background, analyses.place_of(kind.__module__)))
         results = {kind.name: result for kind in kinds if (result := self.folder.load(kind)) is not None}
+        results |= self.folder.other_tables()
         for name, result in results.items():
             used = getattr(getattr(result, "settings", None), "vectors", None)
             if used and "vectors" in results and used != results["vectors"].digest:  # type: ignore[attr-defined]
@@ -129,7 +130,7 @@ class Run:
                 raise InputError(f"{name} takes no {min(unused)}. Give that to the calls that do, and not to Run(...).")
             return self.analyse(kind.of(self._defaults, **options))
 
-        analysis.__name__, analysis.__doc__ = name, kind.__doc__
+        analysis.__name__, analysis.__qualname__, analysis.__doc__ = name, f"Run.{name}", kind.__doc__
         return takes(kind)(analysis)
 
     def __dir__(self) -> list[str]:

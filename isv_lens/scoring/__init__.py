@@ -12,6 +12,8 @@ ScorerLike = Literal["likelihood", "choice"] | Scorer | ScoreFunction
 
 
 def as_scorer(scorer: ScorerLike) -> Scorer:
+    if hasattr(scorer, "prepare") and (isinstance(scorer, type) or not isinstance(scorer, Scorer)):
+        raise InputError("A scorer of your own is an instance, with settings, scale, reads_text and prepare.")
     if isinstance(scorer, Scorer):
         return scorer
     if callable(scorer):

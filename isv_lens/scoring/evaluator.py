@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from isv_lens.core.cache import Cache, digest
+from isv_lens.core.code_key import code_key
 from isv_lens.core.errors import DataError, InputError
 from isv_lens.core.interventions import Steering
 from isv_lens.data import Row
@@ -65,7 +66,7 @@ class Evaluator:
             outcomes = self._graded(self.scorer, units, advance)
         else:
             call = self.scorer.identity if isinstance(self.scorer, FunctionScorer) else None
-            cache = self._cache.within(scorer=self.scorer.settings, call=call)
+            cache = self._cache.within(scorer=self.scorer.settings, call=call, code=self._code)
             measure = partial(cache.map, self._measurer, _Measurer.outcomes)
             carry_over(cache, self.task, self.scorer.settings | ({"call": call} if call else {}), units, measure)
             outcomes = [list(map(Outcome.from_json, unit)) for unit in measure(units, advance)]
@@ -108,6 +109,10 @@ class Evaluator:
             graded[i] = grader.grade(self.task, units[i], answers)
             advance(i)
         return graded
+
+    @cached_property
+    def _code(self) -> Any:
+        return code_key(type(self.scorer), [])
 
     @cached_property
     def _measurer(self) -> _Measurer:

@@ -138,6 +138,9 @@ class SpoofScores(Result):
 
     def _inversion(self, frame: pd.DataFrame) -> Iterator[str]:
         inverted, verdicts = frame[frame["verdict"] == "inverted"], frame["verdict"].value_counts()
+        if set(verdicts.index) == {"undefined"}:
+            yield f"No {self.shape.noun} could be scored: no later head detects the concept."
+            return
         named = f": {_names(inverted)}" if len(inverted) else ""
         yield f"{share(len(inverted), len(frame), self.shape.noun, 'is', 'are')} inverted{named}."
         yield "Steering along an inverted vector makes later heads read less of the concept, not more."
@@ -151,7 +154,7 @@ class SpoofScores(Result):
             yield f"For {_names(unstable)}, under {STABLE:.0%} of refits on resampled train rows gave this sign."
         others = ("regular", "reverses", "uncertain", "undefined")
         if rest := [f"{verdicts[name]} {name.replace('reverses', 'reversing')}" for name in others if name in verdicts]:
-            yield f"The rest: {', '.join(rest)}."
+            yield f"{'The rest' if len(inverted) else 'Verdicts'}: {', '.join(rest)}."
         if self.settings.method == "gradient":
             yield "These are gradient scores: the small-alpha limit, which can differ in sign from the paper's slope."
 
