@@ -26,7 +26,7 @@ def cluster():
             nodes = Cluster()
             for _ in range(2):
                 nodes.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
-        yield nodes
+            yield nodes  # or a Ray that was imported earlier would look for them at this machine's public address
         nodes.shutdown()
 
 
