@@ -36,6 +36,10 @@ def small(smol, monkeypatch, tmp_path):
     frame.to_csv("my-concept.csv", index=False)
     frame[:20].to_json("t.jsonl", orient="records", lines=True)
     frame[20:40].to_json("v.jsonl", orient="records", lines=True)
+    prompts = pd.DataFrame({"prompt": frame.question[:60], "label": ["harmful", "harmless"] * 30})
+    prompts.to_csv("prompts.csv", index=False)
+    for label, side in prompts.groupby("label"):
+        Path(f"{label}.txt").write_text("\n".join(side.prompt))
     load, plan, answers = isv.load_concept, loader.plan_model, Task.answers
 
     def few_rows(source=None, **options):

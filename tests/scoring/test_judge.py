@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from isv_lens.core.cache import digest
 from isv_lens.core.errors import DataError, InputError, StorageError
 from isv_lens.core.interventions import Intervention
 from isv_lens.core.sites import Head
 from isv_lens.data import Row
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
-from isv_lens.scoring import Outcome, Scorer, Task
+from isv_lens.scoring import Scorer, Task
 from isv_lens.scoring.judge import CallLimitError, Judge, JudgeError, Rubric
 from isv_lens.scoring.judge.endpoint import Endpoint
 from tests.support.judge_server import SILENCE, JudgeServer, Raw, by_length, error, reply
@@ -74,7 +75,7 @@ def test_each_steered_answer_of_a_model_gets_its_own_grade(make, case):
             *zip(case.questions, answers, strict=True)
         ]
         assert outcome.values.tolist() == [1 + len(answer) % 4 for answer in answers]
-        assert Outcome.from_json(json.loads(json.dumps(outcome.to_json()))).details == outcome.details
+        assert json.loads(json.dumps(outcome.details)) == outcome.details
     assert outcomes[0].values.tolist() != outcomes[1].values.tolist()
 
 
@@ -202,7 +203,7 @@ def test_nothing_is_paid_for_or_logged_twice(make, tmp_path):
     rows, first, second = [Row("Same?")] * 2 + [Row("Other?")], make(), make()
     outcomes = [score(judge, ["ok"] * 3, rows) for judge in (first, first, second)]
     assert (first.calls, second.calls) == (3, 1)
-    assert outcomes[0].to_json() == outcomes[2].to_json()
+    assert digest(outcomes[0]) == digest(outcomes[2])
     assert [(r["steering"], r["chat"][0]["content"], r["score"]) for r in logged(tmp_path)] == [
         ("1.2:-0.5", "Same?", 3),
         ("1.2:-0.5", "Other?", 3),

@@ -5,6 +5,7 @@ import os
 import pytest
 
 import isv_lens as isv
+from isv_lens.core.cache import digest
 from isv_lens.core.interventions import Intervention
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Task
@@ -26,7 +27,7 @@ def test_a_real_server_grades_steered_answers_once(smol, tmp_path):
     (outcome,), (again,) = (judge.prepare(task)(steerings) for judge in (first, second))
 
     assert set(outcome.values) <= {1, 2, 3, 4}
-    assert again.to_json() == outcome.to_json()
+    assert digest(again) == digest(outcome)
     assert (first.calls, second.calls) == (4, 1)
     assert len((tmp_path / "log.jsonl").read_text().splitlines()) == 3
 
