@@ -108,8 +108,9 @@ class ScorerOptions(JudgeOptions):
     scorer: Any = option(
         "likelihood",
         "likelihood: of the positive answer against the negative. choice: of the concept's letter. "
-        "judge: an LLM grades generated text.",
-        metavar="[likelihood|choice|judge]",
+        "On generated text: text, a probe fitted on the concept's answers; regex:PATTERN; classifier:MODEL:LABEL; "
+        "or judge, an LLM.",
+        metavar="NAME",
     )
     openings: tuple[str, ...] = option(
         (),
@@ -138,7 +139,10 @@ class ScorerOptions(JudgeOptions):
         if self.scorer != "judge":
             if self.changed(JudgeOptions):
                 raise InputError("The judge's options need --scorer judge.")
-            return Openings(self.openings) if self.openings else as_scorer(self.scorer)
+            scorer = Openings(self.openings) if self.openings else as_scorer(self.scorer, job.concept)
+            if self.scorer == "text":
+                job.say(f"Text scorer: it tells validation answers apart with an AUC of {scorer.settings['auc']:.2f}")
+            return scorer
         judge = self.judge(job.concept, job.folder.path and job.folder.path / "grades.jsonl")
         job.say(
             f"Judge: at most {most_calls + 1:,} calls to {judge.settings['model']}, fewer with early stops and cached "

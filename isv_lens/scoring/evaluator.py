@@ -16,7 +16,6 @@ from isv_lens.scoring import Measure, Outcome, Scorer, Task
 from isv_lens.scoring.drift import drift
 from isv_lens.scoring.fluency import TextCheck
 from isv_lens.scoring.format_1 import carry_over
-from isv_lens.scoring.function import FunctionScorer
 from isv_lens.scoring.protocol import Grader
 
 CHECK_QUESTIONS = 24  # on which a choice is checked by generating
@@ -65,7 +64,7 @@ class Evaluator:
         if isinstance(self.scorer, Grader):
             outcomes = self._graded(self.scorer, units, advance)
         else:
-            call = self.scorer.identity if isinstance(self.scorer, FunctionScorer) else None
+            call = getattr(self.scorer, "identity", None)
             cache = self._cache.within(scorer=self.scorer.settings, call=call, code=self._code)
             measure = partial(cache.map, self._measurer, _Measurer.outcomes)
             carry_over(cache, self.task, self.scorer.settings | ({"call": call} if call else {}), units, measure)

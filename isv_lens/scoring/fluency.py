@@ -18,6 +18,7 @@ N_TOKENS = 64
 # The pair with the fewest errors on the tuning half of the labelled generations in the benchmarks.
 MAX_REPEATS = 0.25
 MAX_EXTRA_LOSS = 1.5
+CLEARLY_DEGRADED = 0.25  # a share of answers above unsteered that even a few questions show
 
 
 def repeats(tokens: Sequence[int]) -> float:

@@ -49,7 +49,7 @@ def search_layers(
         scorer: as in `mine`. Labelled prompts have no answers, so they take `Openings` or a function; the direction
             is then ablated on the positive prompts and added on the negative ones.
     """
-    scorer, lm, engine = as_scorer(scorer), ModelAdapter.of(model), EngineOptions.take(options)
+    scorer, lm, engine = as_scorer(scorer, concept), ModelAdapter.of(model), EngineOptions.take(options)
     given, shape = LayerOptions(**options), lm.grid("resid")
     layers = range(math.ceil(_DEPTH * shape.n_layers)) if given.layers is None else given.layers
     sites, alpha = sorted(shape.heads(list(layers))), given.alpha

@@ -37,10 +37,11 @@ def mine(
 
     Args:
         heads: by default every discriminative head.
-        scorer: `"likelihood"`, `"choice"`, a `Judge`, or a function `(model, rows, bundle) -> scores`.
+        scorer: `"likelihood"`, `"choice"`, `"text"`, `"regex:PATTERN"`, `"classifier:MODEL:LABEL"`, a `Judge`, or a
+            function: `(question, answer) -> score`, or `(model, rows, bundle) -> scores`.
         scores: spare the ranking behind `extremes` its passes, if they are `fast` scores with the same settings.
     """
-    scorer, lm, engine = as_scorer(scorer), ModelAdapter.of(model), EngineOptions.take(options)
+    scorer, lm, engine = as_scorer(scorer, concept), ModelAdapter.of(model), EngineOptions.take(options)
     lm.check_owns(vectors.provenance, vectors.shape, transfer)
     given, source = MiningOptions(**options), vectors.provenance
     defaults = {name: getattr(source, name) for name in ("min_auc", "downstream_auc") if getattr(given, name) is None}
