@@ -74,7 +74,7 @@ def needed_flop(config, texts, head, downstream):
 def sweep(response, heads, method):
     """Each head's response, and its seconds. The first head's include the set-up."""
     found, seconds, start = [], [], time.perf_counter()
-    for one in response().sweep(heads, method):
+    for one in response().sweep(heads, method, extras=OPTIONS.extras):
         found.append(one)
         seconds.append(time.perf_counter() - start - sum(seconds))
     return found, np.array(seconds)
@@ -148,7 +148,7 @@ def scores(case):
     if case != "many":
         every = vectors.shape.all_heads()[: -vectors.shape.n_heads]
         spread = [every[i] for i in np.linspace(0, len(every) - 1, 128).astype(int)]
-        took = timed(lambda: response().spoof_scores(spread, "gradient"))[0]
+        took = timed(lambda: response().spoof_scores(spread, "gradient", extras=OPTIONS.extras))[0]
         show("gradient, 128 heads", [{"s": took, "x plain": 128 * np.mean(seconds["plain"]) / took}])
     if case == "main":
         # What `fast` costs differs from head to head, so five heads are too few to judge it by.
@@ -162,7 +162,7 @@ def scores(case):
             [{"s": took.sum(), "passes": passes} | ratios],
         )
         arguments = ["--concept", source(concept_name), "--max-questions", n, "--heads", ",".join(map(str, heads))]
-        took = command(*arguments, "--no-stability")["s"]
+        took = command(*arguments, "--no-stability", "--extras" if OPTIONS.extras else "--no-extras")["s"]
         show(
             "the same heads through the CLI, with start-up and a fit on 570 rows",
             [{"s": took, "x plain": sum(seconds["plain"]) / took}],
@@ -228,7 +228,7 @@ def scaling():
         response = partial(
             isv.RepresentationResponse, model, vectors, questions("myopia", n), alphas=[-5, 5], progress=False
         )
-        took = timed(lambda response=response: response().spoof_scores((20, 0), "exact"))[0]
+        took = timed(lambda response=response: response().spoof_scores((20, 0), "exact", extras=False))[0]
         rows.append({"questions": n, "s": took, "ms each": 1000 * took / n})
     show("time in the number of questions", rows)
 
@@ -250,6 +250,7 @@ PARTS = {**{case: partial(scores, case) for case in CASES}, "fit": fitting, "hoo
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+    options.add_argument("--no-extras", dest="extras", action="store_false", help="without near_zero and behaviour")
     OPTIONS = options.parse_args()
     show_machine(OPTIONS)
     for part in OPTIONS.parts or PARTS:
