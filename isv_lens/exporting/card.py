@@ -77,6 +77,10 @@ def describe_effect(effect: Effect) -> list[str]:
         ]
         if not math.isnan(before.degraded + after.degraded):
             lines.append(f"Degraded answers: {before.degraded:.0%} unsteered, {after.degraded:.0%} steered.")
+    if effect.capability is not None:
+        lines.append(f"Of the model's right answers to unrelated questions, {effect.capability:.0%} survive.")
+    if effect.limits not in (None, "kept"):
+        lines.append("**On test, this steering was over its search's limits on damage.**")
     if not math.isnan(effect.drift):
         lines.append(f"Drift on unrelated prompts (KL): {effect.drift:.3g} nats a token.")
     return lines

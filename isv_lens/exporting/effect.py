@@ -7,12 +7,15 @@ from isv_lens.core.errors import DataError
 from isv_lens.core.provenance import Provenance
 from isv_lens.data import Concept, Row, load_concept
 from isv_lens.data.concept import is_known
+from isv_lens.data.quiz import load_quiz
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Likelihood, Task
+from isv_lens.scoring.damage import Damage
 from isv_lens.scoring.drift import drift
 from isv_lens.scoring.effect import Effect, Reading
+from isv_lens.scoring.evaluator import Evaluator
 from isv_lens.scoring.fluency import TextCheck
 
 N_QUESTIONS, N_GENERATED = 64, 12
@@ -44,10 +47,12 @@ def check_concept(concept: Concept) -> None:
 
 
 def measure_effect(lm: ModelAdapter, bundle: Bundle, concept: Concept | None, batch_tokens: int | None) -> Effect:
-    """Drift, and with a concept the likelihood score and the share of degraded answers on its test rows."""
+    """Drift and capability, and with a concept the likelihood score and degraded answers on its test rows."""
     rows: tuple[Row, ...] = concept.test[:N_QUESTIONS] if concept and _can_score(concept) else ()
     task, steerings = Task(lm, rows, bundle.provenance, batch_tokens), [(), bundle.interventions]
-    effect = Effect(fingerprint=lm.info.fingerprint, drift=drift(task, steerings[1:])[0])
+    lost = list(Damage(Evaluator(task, Likelihood()), rows, load_quiz()[1::2]).lost(bundle.interventions))
+    capability = 1 - lost[-1].share if lost else None
+    effect = Effect(fingerprint=lm.info.fingerprint, drift=drift(task, steerings[1:])[0], capability=capability)
     if not (concept and rows):
         return effect
     readings = {}

@@ -94,8 +94,8 @@ class Protocol:
 
     def search(self) -> Iti:
         options = self.options
-        method = options.method or "exact"
-        return Iti(ks=options.ks, alphas=options.iti_alphas, method=method, stability=False, scorer=self.scorer("iti"))
+        grid: dict[str, Any] = {"ks": options.ks, "alphas": options.iti_alphas}
+        return Iti(**grid, method=options.method or "exact", stability=False, scorer=self.scorer("iti"), rule="paper")
 
     def most_heads(self, kind: Kind) -> int | None:
         """None stands for every discriminative head."""

@@ -124,7 +124,7 @@ class RunFolder(Memory):
         if "diff model" in record:  # format 1
             record.setdefault("model", record.pop("diff model"))
         if record["format"] == 1 and {"iti", "spoof"} <= record.keys():
-            record["iti"] |= {name: record["spoof"][name] for name in ("method", "downstream_auc")}
+            record["iti"] |= {"rule": "paper", **{name: record["spoof"][name] for name in ("method", "downstream_auc")}}
         return record
 
     @contextmanager

@@ -15,6 +15,8 @@ class Reading(Record):
 class Effect(Record):
     fingerprint: str  # of the model that it was measured on
     drift: float  # KL on unrelated prompts, in nats a token
+    capability: float | None = None  # the share of right answers to unrelated questions that survive
+    limits: str | None = None  # whether a search's choice kept to its limits on damage, on test
     # The rest needs a concept's rows.
     concept: str | None = None
     scorer: str | None = None

@@ -111,7 +111,7 @@ def test_no_bundle_is_chosen_if_all_text_fails(case, monkeypatch):
     script_texts(monkeypatch, lambda steering, n: float(bool(steering)))
     found = search(case)
     assert (found.bundles, set(found.table.k), found.table.score.nunique()) == ({}, {0}, 1)
-    with pytest.raises(InputError, match="degraded"):
+    with pytest.raises(InputError, match="too much damage"):
         found.bundle()
 
 

@@ -63,6 +63,8 @@ def small(smol, monkeypatch, tmp_path):
     monkeypatch.setattr("isv_lens.analyses.spoof.score.settled", lambda score, error, *_: True)
     monkeypatch.setattr("isv_lens.analyses.steering.optimise.N_STEPS", 1)
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
+    monkeypatch.setattr("isv_lens.scoring.damage.MOST_CHECKED", 4)
+    monkeypatch.setattr("isv_lens.scoring.damage.Damage.known", [])
     for owner in (isv, run_options):
         monkeypatch.setattr(owner, "load_concept", few_rows)
     with JudgeServer() as server:

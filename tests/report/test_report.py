@@ -42,7 +42,7 @@ def test_no_win_is_claimed_within_the_interval_and_no_unsteered_text_as_steered(
     table = made.search.table.assign(gain_low=-0.01, k=made.search.table.k.where(made.search.table.method != "iti", 0))
     search = replace(made.search, table=table)
     assert "not clearly different" in findings(search)[0][0]
-    assert "Every setting of ITI degraded" in findings(search)[0][-1]
+    assert "Every setting of ITI did too much damage" in findings(search)[0][-1]
     assert list(next(search.generations()).answers) == ["Unsteered", "ITI-RRF, k 4, alpha 1"]
 
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from isv_lens.analyses.options import METHODS, Method, ScorerOptions, Thresholds
 from isv_lens.analyses.spoof.config import OnHeads, Spoof
 from isv_lens.analyses.vectors.config import Fit
-from isv_lens.core.cache import call
+from isv_lens.core.cache import call, digest
 from isv_lens.core.config import Config, Integers, Numbers, option
 from isv_lens.core.errors import InputError
 from isv_lens.core.sites import Shape
+from isv_lens.data.quiz import load_quiz
 
 if TYPE_CHECKING:
     from isv_lens.analyses.steering.result import ItiSearch
@@ -26,7 +27,18 @@ N_RANDOM_FLIPS = 3
 SCALES = (0.5, 0.75, 1.0)  # of optimised steering, searched like any alpha; none exceeds its bound on drift
 
 
-class SearchOptions(Config):
+class LimitOptions(Config):
+    rule: Literal["damage", "paper"] = option(
+        "damage",
+        "damage: a choice must keep to both limits. paper: only to --max-degraded, on 24 questions.",
+        "Damage",
+    )
+    min_capability: float = option(0.9, "The least share of right answers that must survive.", "Damage", ge=0, le=1)
+    max_degraded: float = option(0.05, "The most share of loops and garble that may be added.", "Damage", ge=0, le=1)
+
+
+class SearchOptions(LimitOptions):
+    quiz: Any = option(None, "Your own questions for capability, with answers.", "Damage", metavar="FILE")
     ks: Integers | None = option(None, "Numbers of heads, as in 16,32.", shown="the paper's")
     alphas: Numbers | None = option(None, "Strengths, as in 0.5,1. To suppress, their negatives.", shown="the paper's")
     scaling: Literal["raw", "sigma"] = option("raw", "sigma: in deviations, as the original ITI does.")
@@ -86,9 +98,13 @@ class Iti(Fit, SearchOptions, Thresholds, ScorerOptions):
         if optimise := self.optimise or job.recorded("iti").get("optimise"):
             check_trainable(job.concept.train)
             options["optimise"] = optimise
+        options |= self.model_dump(include=set(LimitOptions.model_fields))
+        if "rule" not in self.model_fields_set:  # a search that began by the paper's rule carries on by it
+            options["rule"] = job.recorded("iti").get("rule", self.rule)
+        quiz = {"quiz_hash": digest(load_quiz(self.quiz))}
         scorer = self.build_scorer(job, on_validation * n_validation + on_test * n_test)
         flips = {"method": self.method, "downstream_auc": spoof.thresholds(job)["downstream_auc"]}
-        job.require("iti", options | flips | {"scorer": scorer.settings, "ranking": self.ranking})
+        job.require("iti", options | flips | quiz | {"scorer": scorer.settings, "ranking": self.ranking})
 
         vectors = self.fit(job)
         probes = partial(probe_accuracy, job.model, vectors, job.concept, batch_tokens=job.options.batch_tokens)
@@ -97,7 +113,7 @@ class Iti(Fit, SearchOptions, Thresholds, ScorerOptions):
             f"Searching up to {on_validation - 1} cells on {n_validation} questions with the "
             f"{scorer.settings['name']} scorer; testing on {n_test}"
         )
-        options |= job.engine_options | {"ranking": by, "transfer": job.options.transfer}
+        options |= job.engine_options | {"ranking": by, "quiz": self.quiz, "transfer": job.options.transfer}
         return search_iti(job.model, vectors, job.concept, partial(spoof.score, job, vectors), scorer, **options)
 
     def _spoof(self, job: "Job") -> Spoof:

@@ -13,12 +13,11 @@ from isv_lens.analyses.steering.config import Goal
 from isv_lens.hooks import Bundle
 from isv_lens.scoring import Outcome
 from isv_lens.scoring.evaluator import Evaluator
-from isv_lens.scoring.protocol import MAX_DEGRADED
+from isv_lens.scoring.fluency import CLEARLY_DEGRADED
 
 SIGNS = {"promote": 1, "suppress": -1}
 # Every cell is screened on a little text. That finds the early stop, and spares scoring the cells beyond it.
 _SCREEN_QUESTIONS = 8
-_SCREEN_EXCESS = 0.25
 
 
 @dataclass(eq=False)
@@ -29,6 +28,8 @@ class Cell:
     degraded: bool
     degraded_share: float
     score: float = math.nan  # on validation
+    capability: float = math.nan  # these two only where the cell was a candidate for the choice
+    added_degraded: float = math.nan
 
 
 def for_goal(evaluator: Evaluator, outcome: Outcome, goal: Goal) -> Float[np.ndarray, " row"]:
@@ -80,24 +81,20 @@ def _next_row(search: Search, cells: Sequence[Cell], step: int) -> list[Cell]:
 def _screen(evaluator: Evaluator, rows: Sequence[Sequence[Cell]]) -> None:
     reports = evaluator.texts_of([[cell.bundle.interventions for cell in row] for row in rows], _SCREEN_QUESTIONS)
     for cell, report in zip(chain(*rows), chain(*reports), strict=True):
-        cell.degraded, cell.degraded_share = report["excess"] > _SCREEN_EXCESS, report["share"]
+        cell.degraded, cell.degraded_share = report["excess"] > CLEARLY_DEGRADED, report["share"]
 
 
-def choose(evaluator: Evaluator, cells: Sequence[Cell], goal: Goal) -> Cell | None:
-    """The best cell. Ties go to less degradation, then to the lower k, then to the smaller alpha.
+def choose(cells: Sequence[Cell], goal: Goal, allow: Callable[[Cell], bool]) -> Cell | None:
+    """The best cell that is allowed. Ties go to less degradation, then to the lower k, then to the smaller alpha.
 
-    Unless the scorer has read its text, a cell must pass the check on generated text, or give way to the next.
-    One that fails takes the larger alphas of its k with it, as the early stop would have.
+    One that is not takes the larger alphas of its k with it, as the early stop would have.
     """
     candidates = [cell for cell in cells if not cell.degraded and math.isfinite(cell.score)]
     for cell in sorted(candidates, key=lambda c: (-SIGNS[goal] * c.score, c.degraded_share, c.k, abs(c.alpha))):
-        if not cell.degraded and not evaluator.scorer.reads_text:
-            (report,) = evaluator.texts([cell.bundle.interventions])
-            cell.degraded_share = report["share"]
-            for other in cells if report["excess"] > MAX_DEGRADED else ():
-                other.degraded |= other.k == cell.k and abs(other.alpha) >= abs(cell.alpha)
-        if not cell.degraded:
+        if not cell.degraded and allow(cell):
             return cell
+        for other in cells:
+            other.degraded |= other.k == cell.k and abs(other.alpha) >= abs(cell.alpha)
     return None
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from isv_lens.analyses.steering.config import N_RANDOM_FLIPS, Goal
 from isv_lens.analyses.steering.grid import SIGNS, Cell, for_goal
+from isv_lens.analyses.steering.limits import Limits
 from isv_lens.core import stats
 from isv_lens.core.interventions import Steering
 from isv_lens.scoring.evaluator import Evaluator
@@ -19,6 +20,7 @@ from isv_lens.scoring.evaluator import Evaluator
 @dataclass(eq=False)
 class HeldOut:
     evaluator: Evaluator
+    limits: Limits
     samples: list[dict[str, Any]] = field(default_factory=list)
     _rows: list[dict[str, Any]] = field(default_factory=list)
     _steerings: list[Sequence[Steering]] = field(default_factory=list)
@@ -42,11 +44,15 @@ class HeldOut:
     ) -> Float[np.ndarray, " row"]:
         """Several steerings make one row, of their mean."""
         outcomes = self.evaluator.outcomes(steerings)
-        reports = (
-            [outcome.details for outcome in outcomes]
-            if self.evaluator.scorer.reads_text
-            else self.evaluator.texts(steerings)
-        )
+        reports: list[dict[str, Any]]
+        if self.evaluator.scorer.reads_text:
+            reports = [outcome.details | {"n": len(outcome.values)} for outcome in outcomes]
+        elif method == "random-flip":  # it is no choice, so its text gets only the short check
+            reports = self.evaluator.texts(steerings)
+        else:
+            reports = [self.limits.damage.text(steerings[0])]
+        degraded = float(np.mean([report.get("share", math.nan) for report in reports]))
+        usual = self._rows[0]["degraded"] if self._rows else degraded  # the baseline comes first
         values = np.mean([for_goal(self.evaluator, outcome, goal) for outcome in outcomes], axis=0)
         stems = [row.stem for row in self.evaluator.task.rows]
         score, low, high = stats.mean_interval(values, stems)
@@ -62,13 +68,17 @@ class HeldOut:
                 "std": float(known.std(ddof=1)) if len(known) > 1 else math.nan,
                 "ci_low": low,
                 "ci_high": high,
-                "degraded": float(np.mean([report.get("share", math.nan) for report in reports])),
+                "degraded": degraded,
                 **dict(zip(("gain", "gain_low", "gain_high"), gain, strict=True)),
                 "flipped": sum(item.coefficient * SIGNS[goal] < 0 for item in steerings[0]),
                 "wins": float(np.mean([outcome.details.get("wins", math.nan) for outcome in outcomes])),
                 "missing": len(values) - len(known),
             }
         )
+        if method == "random-flip":
+            self._rows[-1]["limits"] = ""
+        else:
+            self._rows[-1] |= self.limits.columns(steerings[0], degraded, usual, reports[0]["n"])
         self._steerings.append(steerings)
         for sample in reports[0].get("samples", ()):
             self.samples.append(

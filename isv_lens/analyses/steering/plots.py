@@ -72,7 +72,7 @@ def search_grid(grid: pd.DataFrame, scorer_name: str, gradient: bool = False) ->
             "reversescale": goal == "suppress",
             **theme.colour_bar("Score", y=(low + high) / 2, len=high - low, ypad=0),
         }
-    subtitle = f"Darker is better. Frame: chosen. Cross: degraded. Grey: not tried.{_flips(gradient)}"
+    subtitle = f"Darker is better. Frame: chosen. Cross: too much damage. Grey: not tried.{_flips(gradient)}"
     layout |= {"plot_bgcolor": theme.BLANK, "showlegend": False}
     return theme.themed(f"The search for k and alpha on validation ({scorer_name})", subtitle, traces, layout)
 
@@ -94,8 +94,12 @@ def _estimate(row: Any, x: int) -> Spec:
 
 
 def _label(row: Any) -> str:
-    unsteered = "" if row.method == "baseline" else "all degraded,<br>so unsteered"
+    unsteered = "" if row.method == "baseline" else "too much damage,<br>so unsteered"
     detail = f"k {row.k}, alpha {row.alpha:g}" if row.k else unsteered
+    if row.k and not math.isnan(getattr(row, "capability", math.nan)):
+        detail += f"<br>capability {row.capability:.0%}"
+    if row.k and getattr(row, "limits", "") in ("failed", "in doubt"):
+        detail += f"<br><b>damage: {row.limits}</b>"
     return f"{METHODS[row.method]}<br><b>{row.score:.3f}</b><br><span style='font-size:11px'>{detail}</span>"
 
 

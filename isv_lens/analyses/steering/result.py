@@ -1,5 +1,6 @@
 """What the ITI search found."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -32,7 +33,9 @@ _COLUMNS = [
     Column("gain", "gain", "{gain:+.3f}"),
     Column("gain_low", "95% interval", "[{gain_low:+.3f}, {gain_high:+.3f}]"),
     Column("degraded", "degraded", "{degraded:.0%}"),
+    Column("capability", "capability", "{capability:.0%}"),
     Column("drift", "drift", "{drift:.3f}"),
+    Column("limits", "limits", lambda row: row.limits if row.k and row.limits else "-"),
 ]
 
 
@@ -49,6 +52,10 @@ class ItiSettings(Record):
     scaling: str
     seed: int
     optimise: str | None = None
+    rule: str = "paper"
+    min_capability: float = 0.0
+    max_degraded: float = 0.05
+    n_known: int = 0  # the quiz questions of test that the unsteered model answers rightly
 
 
 def with_effect(
@@ -60,6 +67,8 @@ def with_effect(
     effect = Effect(
         fingerprint=settings.model.fingerprint,
         drift=rows.loc[method, "drift"],
+        capability=rows.loc[method, "capability"] if settings.n_known else None,
+        limits=rows.loc[method, "limits"],
         concept=concept,
         scorer=settings.scorer["name"],
         n_questions=settings.n_test - rows.loc[method, "missing"],
@@ -94,7 +103,7 @@ class ItiSearch(Result):
         """The bundle that the search chose."""
         if f"{method}-{goal}" not in self.bundles:
             raise InputError(
-                f"No bundle was chosen for {method}-{goal}: it was not searched, or all its cells were degraded. "
+                f"No bundle was chosen for {method}-{goal}: it was not searched, or all its cells did too much damage. "
                 f"There are: {', '.join(self.bundles) or 'none'}."
             )
         return self.bundles[f"{method}-{goal}"]
@@ -120,6 +129,8 @@ class ItiSearch(Result):
 
     def tables(self) -> list[Table]:
         note = "gain: over ITI, towards the goal, paired by question. drift: KL on unrelated prompts, in nats a token."
+        if self.settings.n_known:
+            note += f"\ncapability: of {self.settings.n_known} right answers to unrelated questions, those that remain."
         return [Table(self.table, [column for column in _COLUMNS if column.name in self.table], "On test", note)]
 
     def findings(self) -> list[Iterable[str]]:
@@ -143,13 +154,12 @@ class ItiSearch(Result):
         rows: dict[str, Any] = {row.method: row for row in self.table[self.table["goal"] == goal].itertuples()}
         base, plain, rrf = rows["baseline"], rows["iti"], rows["iti-rrf"]
         if not (plain.k or rrf.k):
-            yield f"No setting of ITI or ITI-RRF could {goal} the concept without degrading the text."
+            yield f"No setting of ITI or ITI-RRF could {goal} the concept without too much damage."
+            if not math.isnan(most := self.grid.query("goal == @goal").get("capability", pd.Series()).max()):
+                yield f"On validation, the mildest kept {most:.0%} of the model's right answers to unrelated questions."
             yield "Try smaller alphas, with --replace."
             return
-        verdict = (
-            "better than" if rrf.gain_low > 0 else "worse than" if rrf.gain_high < 0 else "not clearly different from"
-        )
-        yield f"To {goal} the concept, ITI-RRF is {verdict} ITI."
+        yield f"To {goal} the concept, ITI-RRF {_verdict(rrf, base.score)}."
         yield (
             f"On {self.settings.n_test} test questions the {self.settings.scorer['name']} score is {base.score:.3f} "
             f"unsteered, {plain.score:.3f} with ITI and {rrf.score:.3f} with ITI-RRF: a gain towards the goal of "
@@ -165,14 +175,44 @@ class ItiSearch(Result):
         if (learned := rows.get("optimised")) and learned.k:
             yield f"Optimising its {self.settings.optimise} on train gives {learned.score:.3f}."
         for name in (name for name, row in (("ITI", plain), ("ITI-RRF", rrf)) if not row.k):
-            yield f"Every setting of {name} degraded the text, so its score is the unsteered one."
+            yield f"Every setting of {name} did too much damage, so its score is the unsteered one."
+        if "limits" in self.table:
+            yield from self._damage([row for row in rows.values() if row.k and row.limits])
         if missing := sum(row.missing for row in rows.values()):
             yield f"{count(missing, 'missing score')} had to be left out of the means."
         if self.by_gradient:
             yield "The flips come from gradient scores, the small-alpha limit."
+
+    def _damage(self, choices: list[Any]) -> Iterator[str]:
+        from isv_lens.analyses.steering.plots import METHODS
+
+        for row in (row for row in choices if row.limits != "kept"):
+            capability = estimate(row.capability, row.capability_low, row.capability_high, ".0%")
+            added = estimate(row.added_degraded, row.added_degraded_low, row.added_degraded_high, "+.0%")
+            yield (
+                f"{METHODS[row.method]} {'failed' if row.limits == 'failed' else 'is in doubt'} on test: "
+                + f"its capability is {capability}, with a limit of {self.settings.min_capability:.0%}, and "
+                * bool(self.settings.n_known)
+                + f"it changes the share of degraded answers by {added}, with a limit of "
+                f"{self.settings.max_degraded:+.0%}."
+            )
+        if not self.settings.n_known:
+            yield "Capability was not measured: the unsteered model knows too few answers. Give an easier --quiz."
 
     def __repr__(self) -> str:
         rows = self.table[self.table["method"] != "random-flip"].groupby("goal", sort=False)
         parts = [f"{goal}: " + ", ".join(f"{r.method} {r.score:.3g}" for r in own.itertuples()) for goal, own in rows]
         parts += ["flips by gradient, the small-alpha limit"] * self.by_gradient
         return f"ItiSearch({self.provenance.concept}, {self.settings.scorer['name']}; {'; '.join(parts)})"
+
+
+def _verdict(rrf: Any, unsteered: float) -> str:
+    """A win needs a steering that keeps to the limits, and that moves the score towards the goal."""
+    if not rrf.k:
+        return "has no usable setting"
+    if (limits := getattr(rrf, "limits", "kept")) != "kept":
+        return "broke the limits on damage" if limits == "failed" else "is over the limits on damage, within the error"
+    if (rrf.score - unsteered) * rrf.alpha <= 0:
+        return "does no better than no steering"
+    lead = "better than" if rrf.gain_low > 0 else "worse than" if rrf.gain_high < 0 else "not clearly different from"
+    return f"is {lead} ITI"
