@@ -234,7 +234,7 @@ def scaling():
 
     late, small = (
         [f"{layer}.{head}" for layer in range(23, 27) for head in range(9)],
-        ["--max-questions", 16, "--no-stability", "--method", "exact"],
+        ["--max-questions", 16, "--no-stability", "--no-extras", "--method", "exact"],
     )
     jobs = {
         "2 heads, 2 alphas": [*small, "--heads", ",".join(late[:2]), "--alphas", "-1,1"],

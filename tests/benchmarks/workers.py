@@ -16,7 +16,7 @@ if __name__ == "__main__":
         context = isv.ray_workers(model, n)
         start, workers = timed(context.__enter__)
         response = isv.RepresentationResponse(model, vectors, data.validation[:32], workers=workers, progress=False)
-        took, scores = timed(lambda response=response: response.spoof_scores(vectors.top(24)))
+        took, scores = timed(lambda response=response: response.spoof_scores(vectors.top(24), extras=False))
         context.__exit__(None, None, None)
         frames.append(scores.to_frame())
         rows.append({"workers": n, "start s": start, "sweep s": took})
