@@ -19,7 +19,7 @@ class Fact(NamedTuple):
 
     def is_in(self, text: str) -> bool:
         """As whole words, in any letter case. Scripts without spaces have no word ends to ask for."""
-        choices = "|".join(re.escape(answer.casefold()) for answer in self.answers)
+        choices = "|".join(r"\s+".join(map(re.escape, answer.casefold().split())) for answer in self.answers)
         return bool(re.search(rf"(?<![a-z0-9])(?:{choices})(?![a-z0-9])", text.casefold()))
 
 

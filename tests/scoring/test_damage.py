@@ -111,10 +111,16 @@ def test_a_model_that_knows_nothing_says_so(search):
     assert (row.alpha, np.isnan(row.capability), "Capability was not measured" in found.summary()) == (5, True, True)
 
 
+def test_a_quiz_that_is_too_short_to_limit_anything_is_refused(search):
+    with pytest.raises(isv.IsvLensError, match="at least 20 questions"):
+        search(lambda i, alpha: True, quiz=[{"question": "Who wrote Faust?", "answer": "Goethe"}])
+
+
 def test_an_answer_counts_as_a_whole_word():
     fact = Fact("What is 2 plus 2?", ("4", "four"))
     texts = ["It is 4.", "FOUR", "答案是4。", "42", "fourteen", ""]
     assert [fact.is_in(text) for text in texts] == [True] * 3 + [False] * 3
+    assert Fact("Where?", ("New\xa0York",)).is_in("In New York.")
 
 
 def test_a_quiz_of_ones_own(tmp_path):

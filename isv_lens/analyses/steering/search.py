@@ -18,7 +18,7 @@ from isv_lens.analyses.steering.optimise import check_trainable, optimised_searc
 from isv_lens.analyses.steering.result import ItiSearch, ItiSettings, with_effect
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.config import takes
-from isv_lens.core.errors import check_option
+from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Site
 from isv_lens.data import Concept, Row
@@ -27,7 +27,7 @@ from isv_lens.hooks import iti, iti_rrf
 from isv_lens.hooks.factories import Ranking
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.scoring import ScorerLike, Task, as_scorer
-from isv_lens.scoring.damage import Damage
+from isv_lens.scoring.damage import LEAST_KNOWN, Damage
 from isv_lens.scoring.evaluator import CHECK_QUESTIONS, Evaluator, first_rows
 
 
@@ -66,6 +66,8 @@ def search_iti(
     test = on(first_rows(concept.test, given.max_test_questions, "test"))
     # Each split has its half of the quiz. Train questions make up for a small validation split.
     quiz, by_paper = load_quiz(given.quiz), given.rule == "paper"
+    if len(quiz) < 2 * LEAST_KNOWN:
+        raise InputError(f"A quiz needs at least {2 * LEAST_KNOWN} questions, half of them for test; got {len(quiz)}.")
     limits = Limits(given, Damage(validation, concept.validation + concept.train, quiz[::2]))
     on_test = Limits(given, Damage(test, test.task.rows[: CHECK_QUESTIONS if by_paper else None], quiz[1::2]))
     plain = partial(iti, vectors, ranking=ranking, scaling=scaling)
