@@ -89,7 +89,7 @@ def test_a_setting_that_wrecks_the_model_gives_way(search):
     assert "ITI-RRF is better than ITI" in found.summary()
     assert search(lambda i, alpha: alpha < 5, min_capability=0)[1].alpha == 5
     found, _ = search(lambda i, alpha: not alpha)
-    assert (found.bundles, "better" in found.summary(), set(found.grid.capability)) == ({}, False, {0})
+    assert (found.bundles, "better" in found.summary(), found.grid.capability.max()) == ({}, False, 0)
     assert "the mildest kept 0%" in " ".join(found.summary().split())
 
 

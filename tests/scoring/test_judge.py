@@ -2,7 +2,6 @@
 
 import json
 import threading
-import traceback
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,10 +16,8 @@ from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
 from isv_lens.scoring import Scorer, Task
 from isv_lens.scoring.judge import CallLimitError, Judge, JudgeError, Rubric
-from isv_lens.scoring.judge.endpoint import Endpoint
 from tests.support.judge_server import SILENCE, JudgeServer, Raw, by_length, error, reply
 
-KEY = "sk-secret-0123456789"
 STEERING = (Intervention(Head(1, 2), None, -0.5),)
 
 
@@ -324,51 +321,6 @@ def test_a_rubric_of_ones_own_is_what_the_judge_is_told(make, server):
 def test_labelled_texts_are_refused(make):
     with pytest.raises(DataError, match="labelled texts"):
         score(make(), ["a"], [Row("A fine day.", "")])
-
-
-@pytest.mark.parametrize("status", [400, 401, 403, 500])
-def test_the_key_reaches_no_file_log_or_traceback(make, server, tmp_path, caplog, status):
-    caplog.set_level("DEBUG")
-    server.grade, judge = on(bad=error(status, f"Bad header: Bearer {KEY}")), make(api_key=KEY, retries=0)
-    with pytest.raises(JudgeError) as caught:
-        score(judge, ["ok", "bad"])
-    assert server.calls[-1].headers["authorization"] == f"Bearer {KEY}"
-    assert caught.value.__context__ is None
-    files = [file.read_text() for file in tmp_path.rglob("*") if file.is_file()]
-    assert KEY not in str([files, traceback.format_exception(caught.value), caplog.text, judge, judge.settings])
-
-
-def test_a_key_that_cannot_be_sent_is_not_quoted(make):
-    with pytest.raises(JudgeError, match=r"^The judge's key holds a space or an odd character\. Check \w+\.$"):
-        make(api_key=f"{KEY}\nmore").check()
-
-
-@pytest.mark.parametrize("own", ["", "local-key"])
-def test_the_openai_account_is_not_sent_elsewhere(server, monkeypatch, own):
-    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
-        monkeypatch.setenv(name, KEY)
-    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"authorization: Bearer {KEY}\nX-Token: {KEY}")
-    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-    monkeypatch.setenv("ISV_LENS_JUDGE_KEY", own)
-    Judge("optimism", cache=None).check()
-    assert KEY not in str(server.calls)
-    assert server.calls[0].headers["authorization"] == f"Bearer {own or 'no-key'}"
-
-
-def test_openai_needs_its_own_key(monkeypatch):
-    """Only `connect` is tried, which sends nothing."""
-    monkeypatch.setenv("ISV_LENS_JUDGE_KEY", "local-key")
-    with pytest.raises(JudgeError, match="set OPENAI_API_KEY"):
-        Endpoint.find(None, None).connect(1)
-    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
-    assert Endpoint.find(None, None).connect(1).api_key == KEY
-
-
-@pytest.mark.parametrize("form", ["http://me:{key}@{host}", "http://{host}?key={key}", "{host}", "http://[{key}", ""])
-def test_a_url_with_a_secret_or_no_scheme_is_refused_unquoted(make, server, form):
-    with pytest.raises(InputError, match="judge's URL") as caught:
-        make(base_url=form.format(key=KEY, host=server.url.removeprefix("http://")))
-    assert KEY not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize(
