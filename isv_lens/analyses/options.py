@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from isv_lens.scoring import Scorer
     from isv_lens.scoring.judge import Judge
 
-Method = Literal["exact", "fast", "gradient"]
+Method = Literal["exact", "fast", "sign", "gradient"]
 METHODS = (
     "exact: every alpha. fast: the same slope from four alphas, refined where in doubt. "
+    "sign: stops once the sign is sure, so the size is rough. "
     "gradient: all heads at once, in the limit of small alpha."
 )
 Sites = Annotated[Any, BeforeValidator(lambda sites: list(sites) if isinstance(sites, Iterator) else sites)]

@@ -1,6 +1,7 @@
 """A set of texts, packed once and then read or differentiated under any number of steerings."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -115,6 +116,14 @@ class BatchRunner:
             for i, path in zip(members, step.batch.paths, strict=True):
                 by_text[self.texts[i]] = step.start.residual.flatten(0, 1), path
         return Residuals(layer, by_text)
+
+    def part(self, members: Sequence[int]) -> "BatchRunner":
+        """A runner of some of the texts, on the route that was checked for them all."""
+        part = copy(self)
+        part.texts, part._regimes = [self.texts[i] for i in members], [self._regimes[i] for i in members]
+        part._marks, part._kinds = self._marks and [self._marks[i] for i in members], set(self._kinds)
+        part._take(self.route)
+        return part
 
     def use(self, kinds: Iterable[Kind | Input]) -> None:
         """The short cut is checked for each kind of point when that is first met."""

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from isv_lens.analyses.options import Method
 from isv_lens.analyses.spoof.bounds import Bounds
 from isv_lens.core.errors import InputError
 from isv_lens.core.notebook import card
@@ -18,8 +19,9 @@ from isv_lens.core.theme import SMALL_ALPHA
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-Method = Literal["exact", "fast", "gradient"]
 Verdict = Literal["inverted", "regular", "reverses", "uncertain", "undefined"]
+# What goes beside a score that is not the paper's number, wherever it is shown.
+CAVEATS = {"gradient": SMALL_ALPHA, "sign": "sign only: the size is rough"}
 STABLE = 0.9  # the least stability of a head that is not marked
 NEAR_ZERO = ("near_zero", "near_zero_low", "near_zero_high")
 BEHAVIOUR = ("behaviour", "behaviour_low", "behaviour_high")
@@ -56,7 +58,7 @@ class HeadResponse:
     ci_low: float = math.nan
     ci_high: float = math.nan
     stability: float = math.nan
-    curves: Curves | None = None  # the gradient gives only their sum
+    curves: Curves | None = None  # the gradient gives only their sum, and a sign too few questions for them
     near_zero: float = math.nan  # the score in the limit of small alpha
     near_zero_low: float = math.nan
     near_zero_high: float = math.nan
@@ -64,13 +66,15 @@ class HeadResponse:
     behaviour_low: float = math.nan
     behaviour_high: float = math.nan
     n_steered: int | None = None  # questions
+    n_passes: int = 0  # alphas
 
     @classmethod
     def from_plain(cls, head: Site, values: Mapping[str, Any]) -> "HeadResponse":
         """From the fields as the cache or a file gives them back: pairs for heads, and a dict for the curves."""
         curves = values["curves"] and Curves(**{name: np.array(array) for name, array in values["curves"].items()})
         downstream = tuple(Head(*pair) for pair in values["downstream"])
-        return cls(**{**values, "head": head, "downstream": downstream, "curves": curves})
+        passes = int(np.count_nonzero(curves.alphas)) if curves else 0  # older files do not say
+        return cls(**{"n_passes": passes, **values, "head": head, "downstream": downstream, "curves": curves})
 
     @property
     def verdict(self) -> Verdict:
@@ -116,7 +120,7 @@ class HeadResponse:
     @property
     def summary(self) -> str:
         score = f", spoof score {self.spoof:+.3g} [{self.ci_low:+.3g}, {self.ci_high:+.3g}]"
-        method = f" ({SMALL_ALPHA})" if self.method == "gradient" else ""
+        method = f" ({CAVEATS[self.method]})" if self.method in CAVEATS else ""
         score += f", but {self.near_zero:+.3g} near alpha 0" if self.verdict == "reverses" else ""
         return f"{self.head.title}: {self.verdict}{score + method if self.downstream else ''}"
 
@@ -130,7 +134,7 @@ class HeadResponse:
     @property
     def _curves(self) -> Curves:
         if self.curves is None:
-            reason = "the gradient method measures none" if self.downstream else "it has no downstream head"
+            reason = f"the {self.method} method gives none" if self.downstream else "it has no downstream head"
             raise InputError(f"{self.head.title} has no response curves: {reason}.")
         return self.curves
 

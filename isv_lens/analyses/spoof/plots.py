@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from isv_lens.analyses.spoof.head_response import CAVEATS
 from isv_lens.core import theme
 from isv_lens.core.maps import map_cells, map_grid, map_layout
 from isv_lens.core.sites import Shape, site_of
@@ -15,7 +16,7 @@ _BESIDE = ("near_zero", "behaviour")
 
 def spoof_map(frame: pd.DataFrame, shape: Shape, concept: str) -> go.Figure:
     """Heads that were not scored are grey, and undefined ones are crossed, so that neither looks like 0."""
-    limit = f" ({theme.SMALL_ALPHA})" if (frame["method"] == "gradient").any() else ""
+    limit = "".join(f" ({caveat})" for method, caveat in CAVEATS.items() if (frame["method"] == method).any())
     hover = [
         f"{site_of(row).title}: {row.verdict}<br>spoof {row.spoof:+.3g}{limit}<br>"
         f"95% interval [{row.ci_low:+.3g}, {row.ci_high:+.3g}]<br>AUC {row.auc:.3f}"

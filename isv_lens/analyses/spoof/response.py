@@ -1,4 +1,4 @@
-"""`RepresentationResponse`: spoof scores for many heads, by any of the three methods (Sec. 4)."""
+"""`RepresentationResponse`: spoof scores for many heads, by any method (Sec. 4)."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -90,8 +90,9 @@ class RepresentationResponse:
 
         Args:
             method: `"exact"` measures every alpha. `"fast"` estimates the same slope from four, and measures
-                more while it is in doubt. `"gradient"` gives all heads at once, but it is the limit of
-                small alpha and not the paper's number.
+                more while it is in doubt. `"sign"` steers on just enough questions to be sure of the sign, which
+                is all that `iti_rrf` needs; its size is rough, and it has no curves. `"gradient"` gives all heads
+                at once, but it is the limit of small alpha and not the paper's number.
             stability: also the share of refits on resampled train rows in which each head keeps its sign.
             extras: also `near_zero` and `behaviour`, from backward passes that all heads share. Without them,
                 no verdict is `reverses`.

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from isv_lens.analyses.spoof.head_response import BEHAVIOUR, NEAR_ZERO, STABLE, Curves, HeadResponse, Method, sure_sign
+from isv_lens.analyses.spoof.head_response import (
+    BEHAVIOUR,
+    CAVEATS,
+    NEAR_ZERO,
+    STABLE,
+    Curves,
+    HeadResponse,
+    Method,
+    sure_sign,
+)
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import storage
 from isv_lens.core.display import Column, Table, estimate, share, site_column
@@ -22,6 +31,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _NUMBERS = ("auc", "spoof", "ci_low", "ci_high", "stability", *NEAR_ZERO, *BEHAVIOUR)
+_FACTS = ("head", "method", "n_left_out", "n_steered", "n_passes")
 _MOST_NAMED = 12
 
 
@@ -82,7 +92,7 @@ class SpoofScores(Result):
                 "method": r.method,
                 "stability": r.stability,
                 "n_left_out": r.n_left_out,
-                "n_passes": int(np.count_nonzero(r.curves.alphas)) if r.curves else 0,
+                "n_passes": r.n_passes,
                 **{name: getattr(r, name) for name in (*NEAR_ZERO, *BEHAVIOUR)},
                 "n_steered": math.nan if r.n_steered is None else r.n_steered,
             }
@@ -106,11 +116,12 @@ class SpoofScores(Result):
         if response.curves:
             note = f"{response.agreement:.0%} of its {len(response.downstream)} downstream heads have the score's sign."
             return {"response": response.plot(), "note": note}
-        why = "The gradient measures no response curves." if response.downstream else "No later head is discriminative."
+        why = "This method gives no response curves." if response.downstream else "No later head is discriminative."
         return {"note": f"{response.summary}. {why}"}
 
     def tables(self) -> list[Table]:
         frame, by_gradient = self.to_frame(), self.settings.method == "gradient"
+        rough = self.settings.method == "sign"
         near_zero = Column("near_zero", "near zero", "{near_zero:+.3f}", "the same slope at small alpha")
         behaviour = [
             Column("behaviour", "behaviour", "{behaviour:+.3f}", "the slope of the answers' likelihood margin"),
@@ -119,7 +130,7 @@ class SpoofScores(Result):
         columns = [
             site_column(self.shape.noun),
             Column("auc", "auc", "{auc:.3f}"),
-            Column("spoof", "gradient" if by_gradient else "spoof", "{spoof:+.3f}"),
+            Column("spoof", "gradient" if by_gradient else "rough spoof" if rough else "spoof", "{spoof:+.3f}"),
             Column("ci_high", "95% interval", "[{ci_low:+.3f}, {ci_high:+.3f}]"),
             *[near_zero] * bool(frame["near_zero"].notna().any() and not by_gradient),
             Column("verdict", "verdict", meaning="uncertain if the interval includes 0"),
@@ -128,6 +139,7 @@ class SpoofScores(Result):
         ]
         notes = ["undefined: no later head is discriminative."] * bool((frame["verdict"] == "undefined").any())
         notes += [f"{SMALL_ALPHA}, not the paper's slope over a range of alphas."] * by_gradient
+        notes += [f"{CAVEATS['sign']}. The fast method settles it."] * rough
         if left_out := frame["n_left_out"].max():
             notes.append(f"Downstream heads that vary only by rounding were left out: at most {left_out} for a score.")
         return [Table(frame, columns, note="\n".join(notes), per_site=True)]
@@ -145,7 +157,7 @@ class SpoofScores(Result):
         yield f"{share(len(inverted), len(frame), self.shape.noun, 'is', 'are')} inverted{named}."
         yield "Steering along an inverted vector makes later heads read less of the concept, not more."
         yield from _behaviour(inverted)
-        for row in inverted.head(1).itertuples():
+        for row in inverted.head(int(self.settings.method != "sign")).itertuples():  # rough sizes give no ranking
             yield (
                 f"The most inverted is {site_of(row).title.lower()}, with AUC {row.auc:.2f} and a spoof score of "
                 f"{estimate(row.spoof, row.ci_low, row.ci_high, '+.3g')} on {self.settings.n_questions} questions."
@@ -157,6 +169,8 @@ class SpoofScores(Result):
             yield f"{'The rest' if len(inverted) else 'Verdicts'}: {', '.join(rest)}."
         if self.settings.method == "gradient":
             yield "These are gradient scores: the small-alpha limit, which can differ in sign from the paper's slope."
+        if self.settings.method == "sign":
+            yield "Only the signs are settled: each head was steered on just enough questions for that."
 
     def _reversal(self, frame: pd.DataFrame) -> Iterator[str]:
         if not len(rows := frame[frame["verdict"] == "reverses"]):
@@ -166,10 +180,11 @@ class SpoofScores(Result):
             "Weak steering moves later heads one way and strong steering the other, so neither inverted nor regular "
             "holds at every strength."
         )
+        about = "roughly " * (self.settings.method == "sign")
         for row in rows.loc[[rows["spoof"].abs().idxmax()]].itertuples():
             yield (
-                f"{site_of(row).title} scores {row.near_zero:+.3g} near alpha 0, but {row.spoof:+.3g} over alphas "
-                f"{self.settings.alphas[0]:g} to {self.settings.alphas[-1]:g}."
+                f"{site_of(row).title} scores {row.near_zero:+.3g} near alpha 0, but {about}{row.spoof:+.3g} "
+                f"over alphas {self.settings.alphas[0]:g} to {self.settings.alphas[-1]:g}."
             )
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -177,9 +192,7 @@ class SpoofScores(Result):
         arrays: dict[str, np.ndarray] = {}
         for r in self.responses:
             numbers = {name: None if math.isnan(value := getattr(r, name)) else value for name in _NUMBERS}
-            heads.append(
-                {"head": r.head, "method": r.method, "n_left_out": r.n_left_out, "n_steered": r.n_steered} | numbers
-            )
+            heads.append({name: getattr(r, name) for name in _FACTS} | numbers)
             arrays[f"{r.head}/downstream"] = np.array(r.downstream, dtype=np.int32).reshape(-1, 2)
             arrays |= {f"{r.head}/{name}": array for name, array in (asdict(r.curves) if r.curves else {}).items()}
         record = {"settings": self.settings.model_dump(), "provenance": self.provenance.model_dump()}
@@ -199,7 +212,7 @@ class SpoofScores(Result):
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{n} {verdict}" for verdict, n in self.to_frame().verdict.value_counts().items())
-        method = "gradient (the small-alpha limit)" if self.settings.method == "gradient" else self.settings.method
+        method = CAVEATS.get(self.settings.method, self.settings.method)
         return f"SpoofScores({self.provenance.concept}, {method}, {self.settings.n_questions} questions: {counts})"
 
 

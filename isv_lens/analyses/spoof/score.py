@@ -6,9 +6,11 @@ Gamma = Cov(alpha, kappa) / Var(alpha)                                    Eq. 10
 spoof = the mean of Gamma over the downstream heads                       Eq. 11
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -16,6 +18,7 @@ from jaxtyping import Float
 from isv_lens.analyses.spoof.baseline import Baseline
 from isv_lens.analyses.spoof.head_response import Curves, HeadResponse
 from isv_lens.analyses.spoof.quadrature import Rule, settled
+from isv_lens.analyses.spoof.subsample import Subsample, rounds
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import stats
 from isv_lens.core.sites import grid_index
@@ -96,7 +99,46 @@ class Sample:
             largest_s=np.abs(s - s.mean(0)).max(0),
             variance_s=s.var(0),
         )
-        return replace(blank, spoof=spoof, ci_low=low - error, ci_high=high + error, curves=curves, n_steered=len(s))
+        counts = {"n_steered": len(s), "n_passes": len(measured) - 1}
+        return replace(blank, spoof=spoof, ci_low=low - error, ci_high=high + error, curves=curves, **counts)
+
+    def sign(self, blank: HeadResponse, rules: Sequence[Rule]) -> HeadResponse:
+        """Add questions or alphas, whichever leaves more doubt, until the sign is sure."""
+        columns = self.baseline.after(blank.head.layer)
+        s, deviation = self.baseline.s[:, columns], self.baseline.deviation[columns]
+        readout = self.vectors.readers.readout(blank.downstream)
+        slopes, sums = np.zeros((len(rules), *s.shape)), defaultdict[float, Any](float)
+        done, level, n_parts = defaultdict[int, set[float]](set), 0, 1
+        while True:
+            for part, (members, runner) in enumerate(self._parts[:n_parts]):
+                new = [alpha for alpha in rules[level].weights if alpha not in done[part]]
+                for alphas in (new[i : i + _ALPHAS_AT_ONCE] for i in range(0, len(new), _ALPHAS_AT_ONCE)):
+                    steerings = [[self.vectors.intervention(blank.head, alpha)] for alpha in alphas]
+                    x = runner.read(readout, steerings).numpy() - s[members]
+                    weights = [[rule.weights.get(alpha, 0) for alpha in alphas] for rule in rules]
+                    slopes[:, members] += np.einsum("ra,aqh->rqh", weights, x)
+                    for alpha, values in zip(alphas, x, strict=True):
+                        sums[alpha] += values.sum(0)
+                done[part].update(new)
+            sample = Subsample(np.ones((len(s), 1)), np.concatenate([members for members, _ in self._parts[:n_parts]]))
+            slope = sample.completed(slopes[level])
+            scores = spoof_score(representation_response(slope, deviation))
+            error = rules[level].error({a: total / len(sample.members) / deviation for a, total in sums.items()})
+            spoof, doubt = float(scores.mean()), sample.error(scores, 0.999)
+            if np.hypot(3 * error, doubt) <= abs(spoof):
+                break
+            if doubt > 3 * error or level == len(rules) - 1:
+                n_parts += 1
+            else:
+                level += 1
+        low, high = spoof_interval(slope, deviation, self._deviations_without[:, columns], self.groups)
+        error += sample.error(scores, 0.95)
+        counts = {"n_steered": len(sample.members), "n_passes": len(sums)}
+        return replace(blank, spoof=spoof, ci_low=low - error, ci_high=high + error, **counts)
+
+    @cached_property
+    def _parts(self) -> list[tuple[np.ndarray, BatchRunner]]:
+        return [(members, self.runner.part(members.tolist())) for members in rounds(self.runner.texts)]
 
     @cached_property
     def _deviations_without(self) -> Float[np.ndarray, "group head"]:

@@ -41,7 +41,8 @@ class Sweep:
     def by_steering(self, unit: tuple[Site, Float[np.ndarray, " alpha"]]) -> HeadResponse:
         head, alphas = unit
         blank = self._blank(head, self.method)
-        return self._sample.score(blank, rules_for(alphas, self.method == "exact")) if blank.downstream else blank
+        score = self._sample.sign if self.method == "sign" else self._sample.score
+        return score(blank, rules_for(alphas, self.method == "exact")) if blank.downstream else blank
 
     @torch.inference_mode(False)
     def by_gradient(self, heads: Sequence[Site]) -> list[HeadResponse]:
