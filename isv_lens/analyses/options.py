@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Method = Literal["exact", "fast", "sign", "gradient"]
 METHODS = (
-    "exact: every alpha. fast: the same slope from four alphas, refined where in doubt. "
+    "exact: every alpha and question. fast: the same slope from as few alphas and questions as settle it. "
     "sign: stops once the sign is sure, so the size is rough. "
     "gradient: all heads at once, in the limit of small alpha."
 )

@@ -12,6 +12,7 @@ from isv_lens.core.interventions import Readout, Steering, inner_products
 from isv_lens.engine.contrasts import Target
 from isv_lens.engine.packing import Batch
 from isv_lens.engine.passes import Pass
+from isv_lens.engine.routes import NO_HOOKS, Hooks
 
 _LOGIT_ROWS = 64
 
@@ -45,9 +46,16 @@ class Targets:
 
 
 def read(
-    step: Pass, steerings: Sequence[Steering], readout: Readout, positions: Sequence[Sequence[int]] | None = None
+    step: Pass,
+    steerings: Sequence[Steering],
+    readout: Readout,
+    positions: Sequence[Sequence[int]] | None = None,
+    edits: Hooks = NO_HOOKS,
 ) -> Float[Tensor, "steering text site *d_head"]:
-    """The readout under each steering. With `positions` for each text, each of those gets a row."""
+    """The readout under each steering. With `positions` for each text, each of those gets a row.
+
+    `edits` are for what a steering cannot say, at points that none of them touches.
+    """
     batch, weights = step.batch, None
     if positions is not None:
         tokens = [path[n] for i, path in zip(batch.texts, batch.paths, strict=True) for n in positions[i]]
@@ -60,7 +68,7 @@ def read(
     pick = step.pick(batch.index(tokens))
     keep = pick if weights is None else lambda z: torch.einsum("ta,cahd->cthd", weights, pick(z))
     points = {site.point: keep for site in readout.sites}
-    reads = step.run(step.steer(steerings), points, copies=len(steerings)).reads
+    reads = step.run({**step.steer(steerings), **edits}, points, copies=len(steerings)).reads
     z = torch.cat(list(reads.values()), dim=2)
     first = {point.layer: i * z.shape[2] // len(reads) for i, point in enumerate(reads)}
     z = z[:, :, batch.index([first[layer] + head for layer, head in readout.sites])]

@@ -117,11 +117,11 @@ class BatchRunner:
                 by_text[self.texts[i]] = step.start.residual.flatten(0, 1), path
         return Residuals(layer, by_text)
 
-    def part(self, members: Sequence[int]) -> "BatchRunner":
-        """A runner of some of the texts, on the route that was checked for them all."""
+    def part(self, members: Sequence[int], marks: Marks, layer: int) -> "BatchRunner":
+        """A runner of some of the texts, which may repeat. It starts from this one's residuals at `layer`."""
         part = copy(self)
         part.texts, part._regimes = [self.texts[i] for i in members], [self._regimes[i] for i in members]
-        part._marks, part._kinds = self._marks and [self._marks[i] for i in members], set(self._kinds)
+        part._marks, part._kinds, part._start = marks, set(self._kinds), self.residuals(layer)
         part._take(self.route)
         return part
 

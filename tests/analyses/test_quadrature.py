@@ -3,7 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isv_lens.analyses.spoof.quadrature import gauss_points, rules_for, settled
+from isv_lens.analyses.spoof.quadrature import gauss_points, rules_for
+from isv_lens.analyses.spoof.refining import doubt
+from isv_lens.analyses.spoof.subsample import Noise
 
 GRID = np.arange(-10.0, 11)
 
@@ -14,7 +16,7 @@ def estimate(alphas, curve):
     for rule in rules_for(alphas, exact=False):
         kappa |= {alpha: np.atleast_1d(curve(alpha)) for alpha in rule.weights}
         slope = sum(weight * kappa[alpha].mean() for alpha, weight in rule.weights.items())
-        if settled(slope, rule.error(kappa), 0, 0):
+        if doubt(slope, 0, rule.error(kappa), Noise(), "fast") <= 1:
             break
     return slope, rule.error(kappa), len(kappa)
 

@@ -5,6 +5,7 @@ heads, along one head's vector, is the sum of that head's Gammas: one backward p
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,51 +41,73 @@ class Reading(NamedTuple):
     def of(self, z: Float[Tensor, "question layer head d_head"], first_layer: int, questions: list[int]) -> Tensor:
         layers, columns = grid_index(self.baseline.heads)
         s = inner_products(z[:, [layer - first_layer for layer in layers], columns], self.mu[layers, columns])
-        return (s * s.new_tensor(np.broadcast_to(self.weights, self.baseline.s.shape)[questions])).sum()
+        return (s * s.new_tensor(self.weights[questions] if self.weights.ndim == 2 else self.weights)).sum()
 
 
-def alpha_slopes(
+def reading_slopes(
     runner: BatchRunner,
     heads: Sequence[Site],
-    directions: Float[Tensor, "objective layer site width"],
+    directions: Float[Tensor, "reading layer site width"],
     readings: Sequence[Reading],
-    margin: Sequence[float],
     advance: Callable[[int], object],
-) -> Float[np.ndarray, "objective text head"]:
-    """The slope in each head's alpha of every reading, and then of the margin if that has weights.
+    n_shared: int = 0,
+) -> Float[np.ndarray, "2 reading text head"]:
+    """Each reading's slope in each head's alpha, through the first `n_shared` tokens and through the others.
 
-    The runner's texts are the questions and then the answers. One forward pass serves all objectives. A reading's
-    slope is divided by the number of heads downstream, and is NaN for none. Where texts share tokens, only their sum
-    has a meaning.
+    One forward pass serves all readings. A slope is divided by the number of heads downstream, and is NaN for none.
+    Where texts share tokens, only their sum has a meaning.
     """
-    first, n_questions = min(heads).layer, len(runner.texts) - len(margin)
+    first = min(heads).layer
     last = max((head.layer for reading in readings for head in reading.baseline.heads), default=first)
-    if last == first and not margin:
-        return np.full((len(readings), n_questions, len(heads)), np.nan)
-    read, steered = [Point(layer) for layer in range(first, last + 1)], sorted({head.point for head in heads})
-    directions = directions.to(runner.lm.device)
-    margins = torch.tensor([0.0] * n_questions + list(margin), device=runner.lm.device)
+    if last == first:
+        return np.full((2, len(readings), len(runner.texts), len(heads)), np.nan)
+    read, directions = [Point(layer) for layer in range(first, last + 1)], directions.to(runner.lm.device)
 
-    def work(step: Pass) -> Tensor:
-        batch, answers = step.batch, Targets.answers(step.batch) if margin else None
-        ends = {i: path[-1] for i, path in zip(batch.texts, batch.paths, strict=True) if i < n_questions}
+    def work(step: Pass) -> Float[Tensor, "part_reading text head"]:
+        batch = step.batch
 
         def metric(output: Output) -> list[Float[Tensor, ""]]:
             z = torch.stack([output.reads[point][0] for point in read], dim=1)
-            objectives = [reading.of(z, first, list(ends)) for reading in readings]
-            if answers:
-                objectives.append(answers.log_prob(output.logits)[0] @ margins[batch.texts])
-            return objectives
+            return [reading.of(z, first, batch.texts) for reading in readings]
 
-        reads = dict.fromkeys(read, step.pick(batch.index(list(ends.values()))))
-        output = step.run(reads=reads, logits_at=answers.at if answers else None, metric=metric, wrt=steered)
-        return step.slopes(output, directions)[:, :, *grid_index(heads)]
+        reads = dict.fromkeys(read, step.pick(batch.index([path[-1] for path in batch.paths])))
+        output = step.run(reads=reads, metric=metric, wrt=_points(heads))
+        # Each text counts as two, so that the slope through its opening is summed apart.
+        parts = [path[:n_shared] for path in batch.paths] + [path[n_shared:] for path in batch.paths]
+        slopes = replace(step, batch=replace(batch, texts=batch.texts * 2, paths=parts)).slopes(output, directions)
+        return torch.cat(slopes[:, :, *grid_index(heads)].chunk(2, dim=1))
 
     runner.use([heads[0].kind])
-    slopes = runner.gather(first, work, advance).double().numpy()
-    for slope, (baseline, *_) in zip(slopes, readings, strict=False):
-        slope /= [len(baseline.heads[baseline.after(head.layer)]) or np.nan for head in heads]
-    return slopes
+    slopes = runner.gather(first, work, advance).double().unflatten(0, (2, -1)).numpy()
+    counts = [[len(r.baseline.heads[r.baseline.after(head.layer)]) or np.nan for head in heads] for r in readings]
+    return slopes / np.array(counts)[:, None]
+
+
+def margin_slopes(
+    runner: BatchRunner,
+    heads: Sequence[Site],
+    mu: Float[Tensor, "layer site width"],
+    weights: Sequence[float],
+    advance: Callable[[int], object],
+) -> Float[np.ndarray, "text head"]:
+    """The slope in each head's alpha of each answer's weighted log-probability. Texts that share tokens share it."""
+    mu, margins = mu[None].to(runner.lm.device), torch.tensor(weights, device=runner.lm.device)
+
+    def work(step: Pass) -> Float[Tensor, "1 text head"]:
+        answers = Targets.answers(step.batch)
+
+        def metric(output: Output) -> Float[Tensor, " 1"]:
+            return answers.log_prob(output.logits) @ margins[step.batch.texts]
+
+        output = step.run(logits_at=answers.at, metric=metric, wrt=_points(heads))
+        return step.slopes(output, mu)[:, :, *grid_index(heads)]
+
+    runner.use([heads[0].kind])
+    return runner.gather(min(heads).layer, work, advance)[0].double().numpy()
+
+
+def _points(heads: Sequence[Site]) -> list[Point]:
+    return sorted({head.point for head in heads})
 
 
 def probe_weights(baseline: Baseline, groups: Int[np.ndarray, " question"]) -> Float[np.ndarray, "question head"]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from isv_lens.analyses.options import Method
 from isv_lens.analyses.spoof.bounds import Bounds
@@ -40,9 +40,10 @@ class Curves:
     kappa: Float[np.ndarray, "alpha downstream"]  # Eq. 8
     gamma: Float[np.ndarray, " downstream"]  # Eq. 10
     auc: Float[np.ndarray, " downstream"]
-    largest_x: Float[np.ndarray, "alpha downstream"]  # the largest |X| of any question
+    largest_x: Float[np.ndarray, "alpha downstream"]  # the largest |X| of any question that was steered on
     largest_s: Float[np.ndarray, " downstream"]  # the largest |S - mean(S)|
     variance_s: Float[np.ndarray, " downstream"]  # dividing by n, so that it cannot exceed largest_s squared
+    n_questions: Int[np.ndarray, " alpha"]  # that were steered on; the others' shifts are predicted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,8 +74,7 @@ class HeadResponse:
         """From the fields as the cache or a file gives them back: pairs for heads, and a dict for the curves."""
         curves = values["curves"] and Curves(**{name: np.array(array) for name, array in values["curves"].items()})
         downstream = tuple(Head(*pair) for pair in values["downstream"])
-        passes = int(np.count_nonzero(curves.alphas)) if curves else 0  # older files do not say
-        return cls(**{"n_passes": passes, **values, "head": head, "downstream": downstream, "curves": curves})
+        return cls(**{**values, "head": head, "downstream": downstream, "curves": curves})
 
     @property
     def verdict(self) -> Verdict:
@@ -99,17 +99,17 @@ class HeadResponse:
         return float(self._curves.gamma[self._column(downstream)])
 
     def plug_in_bounds(self, downstream: SiteLike, alpha: float) -> Bounds:
-        """Theorem 4.3's three bounds as this sample shows them. Other questions may exceed them."""
+        """Theorem 4.3's three bounds as the questions steered on at `alpha` show them. Others may exceed them."""
         curves, column = self._curves, self._column(downstream)
         b_x = curves.largest_x[self._row(alpha), column]
         return Bounds(float(b_x), float(curves.largest_s[column]), float(curves.variance_s[column]), plug_in=True)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each downstream head and measured alpha."""
+        """A row for each downstream head and measured alpha. `n_questions` were steered on at that alpha."""
         curves = self._curves
         heads = pd.DataFrame(self.downstream).assign(auc=curves.auc, gamma=curves.gamma)
         frame = heads.merge(pd.DataFrame({"alpha": curves.alphas}), how="cross")
-        return frame.assign(kappa=curves.kappa.T.ravel())
+        return frame.assign(kappa=curves.kappa.T.ravel(), n_questions=np.tile(curves.n_questions, len(heads)))
 
     def plot(self) -> "Figure":
         """The response curves, and Gamma against downstream AUC (Fig. 3)."""

@@ -70,6 +70,8 @@ def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:
     subtitle = (
         f"A line and a point for each downstream head ({n_heads}). Γ is a line's slope, and the score their mean."
     )
+    if "n_questions" in frame and (least := frame["n_questions"].min()) < frame["n_questions"].max():
+        subtitle += f" Points are estimates, from {least} questions or more."
     layout = theme.panels(axes) | {"shapes": [theme.guide(0, "y", 0), theme.guide(1, "y", 0)]}
     return theme.themed(title, subtitle, traces, layout)
 

@@ -19,9 +19,6 @@ Weights = dict[float, float]  # the slope is the sum of weight * kappa(alpha); k
 
 # The largest error / bend among 78 heads of SmolLM2-135M on myopia and refusal was 0.38; the median, 0.008.
 _ERROR_PER_BEND = 0.3
-_SIZE_TOLERANCE = 0.05  # of the score
-_WIDTH_TOLERANCE = 1 / 12  # of its interval
-_SIGN_MARGIN = 3  # errors between the score and zero
 _MOST_ALPHA_SPREAD = 2.5  # the largest alpha over the median; a log-spaced set has detail that four points miss
 
 
@@ -33,9 +30,10 @@ class Rule:
 
 def rules_for(alphas: Float[np.ndarray, " alpha"], exact: bool) -> list[Rule]:
     """Ever finer rules, ending in the exact one. That is the only one where quadrature would not serve."""
+    if symmetric := np.allclose(alphas, -alphas[::-1], rtol=1e-9, atol=0):
+        alphas = (alphas - alphas[::-1]) / 2  # to the last digit, so that each alpha finds its pair
     full = Rule(_without_zero(alphas, stats.slope_weights(alphas)), lambda kappa: 0.0)
     positive = alphas[alphas > 0]
-    symmetric = np.allclose(alphas, -alphas[::-1], rtol=1e-9, atol=0)
     if exact or not symmetric or len(positive) < 5 or positive[-1] > _MOST_ALPHA_SPREAD * np.median(positive):
         return [full]
 
@@ -55,12 +53,6 @@ def rules_for(alphas: Float[np.ndarray, " alpha"], exact: bool) -> list[Rule]:
         return float(max(2 * abs(change.mean()), np.abs(change).mean()))
 
     return [Rule(gauss, gauss_error), Rule(spline, spline_error), full]
-
-
-def settled(spoof: float, error: float, low: float, high: float) -> bool:
-    """Whether neither the sign nor the size of a score is in doubt."""
-    tolerance = max(_SIZE_TOLERANCE * abs(spoof), _WIDTH_TOLERANCE * (high - low))
-    return error <= tolerance and _SIGN_MARGIN * error <= abs(spoof)
 
 
 def gauss_points(positive: Float[np.ndarray, " alpha"]) -> tuple[list[float], list[float]]:

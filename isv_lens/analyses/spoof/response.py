@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Float
 
 from isv_lens.analyses.spoof.gradient import Answers, sign_stability
-from isv_lens.analyses.spoof.head_response import BEHAVIOUR, NEAR_ZERO, HeadResponse, Method
+from isv_lens.analyses.spoof.head_response import NEAR_ZERO, HeadResponse, Method
 from isv_lens.analyses.spoof.quadrature import rules_for
 from isv_lens.analyses.spoof.result import ScoreSettings, SpoofScores
-from isv_lens.analyses.spoof.sweep import Sweep
+from isv_lens.analyses.spoof.subsample import PILOT
+from isv_lens.analyses.spoof.sweep import Steered, Sweep
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import stats
 from isv_lens.core.cache import HERE, Cache, Store, Workers
@@ -89,10 +90,10 @@ class RepresentationResponse:
         """Each head's spoof score, with a 95% interval over the questions.
 
         Args:
-            method: `"exact"` measures every alpha. `"fast"` estimates the same slope from four, and measures
-                more while it is in doubt. `"sign"` steers on just enough questions to be sure of the sign, which
-                is all that `iti_rrf` needs; its size is rough, and it has no curves. `"gradient"` gives all heads
-                at once, but it is the limit of small alpha and not the paper's number.
+            method: `"exact"` steers on every question at every alpha. `"fast"` estimates the same slope from four
+                alphas and a few questions, and measures more while it is in doubt. `"sign"` stops once the sign is
+                sure, which is all that `iti_rrf` needs: its size is rough, and it has no curves. `"gradient"` gives
+                all heads at once, but it is the limit of small alpha and not the paper's number.
             stability: also the share of refits on resampled train rows in which each head keeps its sign.
             extras: also `near_zero` and `behaviour`, from backward passes that all heads share. Without them,
                 no verdict is `reverses`.
@@ -120,19 +121,32 @@ class RepresentationResponse:
         ordered = sorted(self.vectors.shape.heads(heads))
         lm = self._lm()
         answers = self._answers(lm) if extras else Answers()
+        stability = stability and len(self.vectors.refit_mu) > 0
         sample = lm, self.vectors, self._texts, self._groups, answers, self.min_auc
-        sweep = Sweep(*sample, method, ordered[0].layer, self._batch_tokens, self._progress)
-        refits = self._refit_scores(lm, sweep, ordered) if stability and len(self.vectors.refit_mu) else None
-        limits: dict[Site, HeadResponse] = {}
-        if extras or method == "gradient":
-            (stored,) = self._cache(lm, "gradient").within(answers=answers).map(sweep, Sweep.by_gradient, [ordered])
-            limits = dict(zip(ordered, map(HeadResponse.from_plain, ordered, stored), strict=True))
-        steered = self._by_steering(self._cache(lm, method), sweep, ordered, alphas_of or {})
-        for response in limits.values() if method == "gradient" else steered:
-            beside = {name: getattr(limits[response.head], name) for name in (*NEAR_ZERO, *BEHAVIOUR) if limits}
-            if refits is not None and response.downstream:
-                beside["stability"] = sign_stability(response.spoof, refits[response.head])
-            yield replace(response, **beside)
+        sweep = Sweep(*sample, ordered[0].layer, stability, self._batch_tokens, self._progress)
+        shared, steered = self._cache(lm, "gradient"), self._cache(lm, method)
+        units = [(head, check_alphas((alphas_of or {}).get(head, self.alphas))) for head in ordered]
+        predicts, with_interval = self._predicts(method, steered.lacks(units)), extras or method == "gradient"
+
+        columns: dict[str, Any] = {}
+        if with_interval or predicts:
+            columns |= shared.within(of="questions").map(sweep, Sweep.near_zero, [(ordered, with_interval)])[0]
+        gradients = dict(zip(ordered, columns.pop("gradients", ()), strict=False))
+        if answers.texts:
+            columns |= shared.within(answers=answers).map(sweep, Sweep.behaviour, [ordered])[0]
+        refits = self._refit_scores(shared, sweep, ordered) if stability else {}
+        if method == "gradient":
+            columns |= zip(("spoof", "ci_low", "ci_high"), [columns[name] for name in NEAR_ZERO], strict=True)
+            responses: Iterator[HeadResponse] = map(
+                HeadResponse.from_plain, ordered, shared.map(sweep, Sweep.blanks, [ordered])[0]
+            )
+        else:
+            responses = self._by_steering(steered, Steered(sweep, method, gradients if predicts else {}), units)
+        for bare in responses:
+            response = replace(bare, **{name: values[ordered.index(bare.head)] for name, values in columns.items()})
+            if refits and response.downstream:
+                response = replace(response, stability=sign_stability(response.spoof, refits[response.head]))
+            yield response
 
     def collect(self, responses: Iterable[HeadResponse], method: Method) -> SpoofScores:
         """Responses from `sweep`, as a result that can be saved."""
@@ -153,24 +167,26 @@ class RepresentationResponse:
 
     def describe_work(self, heads: Sequence[Site], method: Method, stability: bool, extras: bool = True) -> str:
         """The least and the most that a sweep will take, before it starts. Heads in the memo are not steered again."""
-        work = []
+        work, todo = [], []
         if method != "gradient":
             todo = self._cache(self._lm(), method).lacks([(head, self.alphas) for head in heads])
             n_heads = sum(bool(self.vectors.downstream_of(head, self.min_auc)) for head, _ in todo)
             rules = rules_for(self.alphas, exact=method == "exact")
             least, most = (n_heads * len({a for rule in used for a in rule.weights}) for used in (rules[:1], rules))
             work.append(f"{least:,}{f' to {most:,}' * (most > least)} steered passes")
-        backward = 2 * (extras or method == "gradient") + (extras and bool(self._answered))
+        backward = 2 if extras or method == "gradient" else int(self._predicts(method, todo))
+        backward += extras and bool(self._answered)
         if stability and len(self.vectors.refit_mu):
             backward += len(self.vectors.refit_mu) + 1
         work += [f"{backward} backward passes"] * (backward > 0)
-        return f"{' and '.join(work)} over {sum(len(text.tokens) for text in self._texts):,} tokens"
+        at_most = "at most " * (method in ("fast", "sign") and len(self._texts) > PILOT)
+        return f"{' and '.join(work)} over {at_most}{sum(len(text.tokens) for text in self._texts):,} tokens"
 
     def _cache(self, lm: ModelAdapter, method: Method) -> Cache:
         """With all that the units of one method depend on, but for the answers."""
         return Cache.of(self._memo, self._workers).within(
             model=lm.cache_key,
-            spoof=method,
+            spoof_by=method,
             vectors=self.vectors.digest,
             texts=ascii(self._texts),
             groups=self._groups,
@@ -192,21 +208,24 @@ class RepresentationResponse:
         lm.check_owns(self.vectors.provenance, self.vectors.shape, self._transfer)
         return lm
 
+    def _predicts(self, method: Method, todo: Sequence[Any]) -> bool:
+        """Whether the gradients are needed, to predict the questions that are not steered on."""
+        return method == "fast" and len(self._texts) > PILOT and len(todo) > 0
+
     def _by_steering(
-        self, cache: Cache, sweep: Sweep, heads: Sequence[Site], alphas_of: Mapping[Site, Iterable[float]]
+        self, cache: Cache, steered: Steered, units: Sequence[tuple[Site, np.ndarray]]
     ) -> Iterator[HeadResponse]:
         """Layer order is also the order of falling cost, so that no worker is left with a long last unit."""
-        units = [(head, check_alphas(alphas_of.get(head, self.alphas))) for head in heads]
         last = self.vectors.readers.discriminative(self.min_auc)[-1].layer
-        costs = [max(0, last - head.layer) for head in heads]
-        with progress_bar(f"Scoring {len(heads)} {self.vectors.shape.noun}s", sum(costs), self._progress) as bar:
-            for i, response in cache.each(sweep, Sweep.by_steering, units):
-                yield HeadResponse.from_plain(heads[i], response)
+        costs = [max(0, last - head.layer) for head, _ in units]
+        with progress_bar(f"Scoring {len(units)} {self.vectors.shape.noun}s", sum(costs), self._progress) as bar:
+            for i, response in cache.each(steered, Steered.score, units):
+                yield HeadResponse.from_plain(units[i][0], response)
                 bar.update(costs[i])
 
-    def _refit_scores(self, lm: ModelAdapter, sweep: Sweep, heads: Sequence[Site]) -> dict[Site, np.ndarray]:
+    def _refit_scores(self, cache: Cache, sweep: Sweep, heads: Sequence[Site]) -> dict[Site, np.ndarray]:
         fits = [(vectors.refit_mu, vectors.refit_auc) for vectors in (self.vectors, self.vectors.readers)]
-        (scores,) = self._cache(lm, "gradient").within(refits=fits).map(sweep, Sweep.refit_scores, [heads])
+        (scores,) = cache.within(refits=fits).map(sweep, Sweep.refit_scores, [heads])
         return dict(zip(heads, np.array(scores).T, strict=True))
 
 

@@ -115,6 +115,10 @@ class SpoofScores(Result):
         response = self[site]
         if response.curves:
             note = f"{response.agreement:.0%} of its {len(response.downstream)} downstream heads have the score's sign."
+            if (counts := response.curves.n_questions).min() < self.settings.n_questions:
+                counts = counts[response.curves.alphas != 0]
+                span = " to ".join(map(str, dict.fromkeys((counts.min(), counts.max()))))
+                note += f" Each point is estimated from {span} of the {self.settings.n_questions} questions."
             return {"response": response.plot(), "note": note}
         why = "This method gives no response curves." if response.downstream else "No later head is discriminative."
         return {"note": f"{response.summary}. {why}"}
@@ -200,14 +204,17 @@ class SpoofScores(Result):
 
     @classmethod
     def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "SpoofScores":
+        settings, provenance = ScoreSettings(**record["settings"]), Provenance(**record["provenance"])
         shape, responses = Shape(*record["shape"]), []
         for item in record["heads"]:
             head = SITES[shape.kind](*item.pop("head"))
             item |= {name: math.nan for name in _NUMBERS if item.get(name) is None}
             curves = {f.name: arrays[key] for f in fields(Curves) if (key := f"{head}/{f.name}") in arrays}
+            if curves:  # the first release steered on every question, and stored no counts
+                curves.setdefault("n_questions", np.full(len(curves["alphas"]), settings.n_questions))
+                item.setdefault("n_passes", int(np.count_nonzero(curves["alphas"])))
             item |= {"downstream": arrays[f"{head}/downstream"].tolist(), "curves": curves or None}
             responses.append(HeadResponse.from_plain(head, item))
-        settings, provenance = ScoreSettings(**record["settings"]), Provenance(**record["provenance"])
         return cls(tuple(responses), shape, settings, provenance)
 
     def __repr__(self) -> str:

@@ -6,32 +6,30 @@ Gamma = Cov(alpha, kappa) / Var(alpha)                                    Eq. 10
 spoof = the mean of Gamma over the downstream heads                       Eq. 11
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from isv_lens.analyses.spoof.baseline import Baseline
+from isv_lens.analyses.spoof.cells import Cells, read_cells
 from isv_lens.analyses.spoof.head_response import Curves, HeadResponse
-from isv_lens.analyses.spoof.quadrature import Rule, settled
-from isv_lens.analyses.spoof.subsample import Subsample, rounds
+from isv_lens.analyses.spoof.quadrature import Rule
+from isv_lens.analyses.spoof.refining import settle
+from isv_lens.analyses.spoof.subsample import Members, Shifts, shuffled
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import stats
 from isv_lens.core.sites import grid_index
 from isv_lens.engine import BatchRunner
 
-_ALPHAS_AT_ONCE = 32  # bounds the per-question values in memory, however many alphas there are
-
 
 def inner_product_response(
-    x: Float[np.ndarray, "alpha question head"], deviation: Float[np.ndarray, " head"]
-) -> Float[np.ndarray, "alpha head"]:
-    """kappa (Eq. 8)."""
-    return x.mean(1) / deviation
+    mean_shift: Float[np.ndarray, "*alpha head"], deviation: Float[np.ndarray, " head"]
+) -> Float[np.ndarray, "*alpha head"]:
+    """kappa (Eq. 8), from the mean of X over the questions."""
+    return mean_shift / deviation
 
 
 def representation_response(
@@ -68,77 +66,45 @@ class Sample:
     baseline: Baseline
     groups: stats.Groups
 
-    def score(self, blank: HeadResponse, rules: Sequence[Rule]) -> HeadResponse:
-        """Apply ever finer `rules` until one settles the score. The last rule is exact."""
+    def score(
+        self, blank: HeadResponse, rules: Sequence[Rule], gradients: Float[np.ndarray, " question"]
+    ) -> HeadResponse:
+        """Steer until the score is settled. `gradients` predict the questions that are left out."""
         columns = self.baseline.after(blank.head.layer)
         s, deviation = self.baseline.s[:, columns], self.baseline.deviation[columns]
         readout = self.vectors.readers.readout(blank.downstream)
-        # Each rule's slope of X is a running sum, so X itself is dropped as soon as it is measured.
-        slopes = np.zeros((len(rules), *s.shape))
-        kappa, largest_x = {0.0: np.zeros(s.shape[1])}, {0.0: np.zeros(s.shape[1])}
-        for rule, slope in zip(rules, slopes, strict=True):
-            new = [alpha for alpha in rule.weights if alpha not in kappa]
-            for alphas in (new[i : i + _ALPHAS_AT_ONCE] for i in range(0, len(new), _ALPHAS_AT_ONCE)):
-                steerings = [[self.vectors.intervention(blank.head, alpha)] for alpha in alphas]
-                x = self.runner.read(readout, steerings).numpy() - s
-                slopes += np.einsum("ra,aqh->rqh", [[r.weights.get(a, 0) for a in alphas] for r in rules], x)
-                kappa |= zip(alphas, inner_product_response(x, deviation), strict=True)
-                largest_x |= zip(alphas, np.abs(x).max(1), strict=True)
-            gamma = representation_response(slope.mean(0), deviation)
-            spoof, error = float(spoof_score(gamma)), rule.error(kappa)
-            low, high = spoof_interval(slope, deviation, self._deviations_without[:, columns], self.groups)
-            if settled(spoof, error, low, high):
-                break
-        measured = sorted(kappa)
+
+        def measure(cells: Cells) -> Iterator[tuple[float, Members, Float[np.ndarray, "member head"]]]:
+            for alpha, members, steered in read_cells(self.runner, self.vectors, blank.head, readout, cells):
+                yield alpha, members, steered - s[members]
+
+        def interval(slopes: Float[np.ndarray, "question head"]) -> tuple[float, float, float]:
+            spoof = float(spoof_score(representation_response(slopes.mean(0), deviation)))
+            return spoof, *spoof_interval(slopes, deviation, self._deviations_without[:, columns], self.groups)
+
+        shifts = Shifts(rules, deviation, gradients)
+        estimate, spoof, low, high = settle(shifts, rules, self._order, blank.method, measure, interval)
+        steered = {alpha: shifts.measured(alpha) for alpha in estimate.shifts}
+        counts = {"n_steered": len(set().union(*steered.values())), "n_passes": len(steered)}
+        response = replace(blank, spoof=spoof, ci_low=low, ci_high=high, **counts)
+        if blank.method == "sign":
+            return response
+        alphas, none = sorted([0.0, *steered]), np.zeros_like(deviation)
         curves = Curves(
-            alphas=np.array(measured),
-            kappa=np.stack([kappa[alpha] for alpha in measured]),
-            gamma=gamma,
+            alphas=np.array(alphas),
+            kappa=inner_product_response(np.stack([estimate.shifts.get(alpha, none) for alpha in alphas]), deviation),
+            gamma=representation_response(estimate.slopes.mean(0), deviation),
             auc=self.vectors.readers.auc[grid_index(blank.downstream)].numpy(),
-            largest_x=np.stack([largest_x[alpha] for alpha in measured]),
+            largest_x=np.stack([shifts.largest.get(alpha, none) for alpha in alphas]),
             largest_s=np.abs(s - s.mean(0)).max(0),
             variance_s=s.var(0),
+            n_questions=np.array([len(steered.get(alpha, s)) for alpha in alphas]),
         )
-        counts = {"n_steered": len(s), "n_passes": len(measured) - 1}
-        return replace(blank, spoof=spoof, ci_low=low - error, ci_high=high + error, curves=curves, **counts)
-
-    def sign(self, blank: HeadResponse, rules: Sequence[Rule]) -> HeadResponse:
-        """Add questions or alphas, whichever leaves more doubt, until the sign is sure."""
-        columns = self.baseline.after(blank.head.layer)
-        s, deviation = self.baseline.s[:, columns], self.baseline.deviation[columns]
-        readout = self.vectors.readers.readout(blank.downstream)
-        slopes, sums = np.zeros((len(rules), *s.shape)), defaultdict[float, Any](float)
-        done, level, n_parts = defaultdict[int, set[float]](set), 0, 1
-        while True:
-            for part, (members, runner) in enumerate(self._parts[:n_parts]):
-                new = [alpha for alpha in rules[level].weights if alpha not in done[part]]
-                for alphas in (new[i : i + _ALPHAS_AT_ONCE] for i in range(0, len(new), _ALPHAS_AT_ONCE)):
-                    steerings = [[self.vectors.intervention(blank.head, alpha)] for alpha in alphas]
-                    x = runner.read(readout, steerings).numpy() - s[members]
-                    weights = [[rule.weights.get(alpha, 0) for alpha in alphas] for rule in rules]
-                    slopes[:, members] += np.einsum("ra,aqh->rqh", weights, x)
-                    for alpha, values in zip(alphas, x, strict=True):
-                        sums[alpha] += values.sum(0)
-                done[part].update(new)
-            sample = Subsample(np.ones((len(s), 1)), np.concatenate([members for members, _ in self._parts[:n_parts]]))
-            slope = sample.completed(slopes[level])
-            scores = spoof_score(representation_response(slope, deviation))
-            error = rules[level].error({a: total / len(sample.members) / deviation for a, total in sums.items()})
-            spoof, doubt = float(scores.mean()), sample.error(scores, 0.999)
-            if np.hypot(3 * error, doubt) <= abs(spoof):
-                break
-            if doubt > 3 * error or level == len(rules) - 1:
-                n_parts += 1
-            else:
-                level += 1
-        low, high = spoof_interval(slope, deviation, self._deviations_without[:, columns], self.groups)
-        error += sample.error(scores, 0.95)
-        counts = {"n_steered": len(sample.members), "n_passes": len(sums)}
-        return replace(blank, spoof=spoof, ci_low=low - error, ci_high=high + error, **counts)
+        return replace(response, curves=curves)
 
     @cached_property
-    def _parts(self) -> list[tuple[np.ndarray, BatchRunner]]:
-        return [(members, self.runner.part(members.tolist())) for members in rounds(self.runner.texts)]
+    def _order(self) -> Members:
+        return shuffled(self.runner.texts)
 
     @cached_property
     def _deviations_without(self) -> Float[np.ndarray, "group head"]:
