@@ -112,11 +112,11 @@ def test_an_interrupted_run_carries_on_and_more_heads_lose_none(run, case, monke
     run(*usual, "--heads", "0.0,1.1,2.2", "--out", "whole")
     score, scored = Sample.score, []
 
-    def interrupted_once(self, blank, rules):
+    def interrupted_once(self, blank, *rest):
         scored.append(str(blank.head))
         if len(scored) == 2:
             raise KeyboardInterrupt
-        return score(self, blank, rules)
+        return score(self, blank, *rest)
 
     monkeypatch.setattr(Sample, "score", interrupted_once)
     assert run(*usual, "--heads", "0.0,1.1", "--out", "parts").code == 130

@@ -27,7 +27,8 @@ def test_a_head_whose_sign_depends_on_the_strength_reverses(llama, rows):
     response = isv.RepresentationResponse(llama.model, llama.vectors, rows, MIN_AUC, alphas=[-99, 99])
     scores = response.spoof_scores([head, (0, 2)])
     assert [r.verdict for r in scores] == ["inverted", "reverses"]
-    assert (scores[head].near_zero, scores[head].spoof) == pytest.approx((weak, strong), rel=5e-3)
+    assert scores[head].ci_low < strong < scores[head].ci_high
+    assert (scores[head].near_zero, response.measure(head).spoof) == pytest.approx((weak, strong), rel=5e-3)
     assert [paragraph[0] for paragraph in scores.findings()] == [
         "1 of 2 heads is inverted: 0.2.",
         "1 of 2 heads reverses: 2.3.",

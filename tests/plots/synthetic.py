@@ -59,7 +59,8 @@ class Synthetic:
                 alphas, spoof, width = np.linspace(-10, 10, 5), gamma.mean(), 1 if i == 4 else 0.001
                 kappa = np.outer(alphas, gamma) + np.outer(alphas**2, rng.normal(0, 0.001, len(later)))
                 auc = np.array([self.vectors.auc[one].item() for one in later])
-                curves = None if self.method == "gradient" else Curves(alphas, kappa, gamma, auc, kappa, auc, auc)
+                parts = alphas, kappa, gamma, auc, kappa, auc, auc, np.full(len(alphas), 64)
+                curves = None if self.method == "gradient" else Curves(*parts)
                 found = {"spoof": spoof, "ci_low": spoof - width, "ci_high": spoof + width, "curves": curves}
             responses.append(isv.HeadResponse(head, self.vectors.auc[head].item(), self.method, later, 0, **found))
         settings = {"method": self.method, "alphas": (), "downstream_auc": 0.85, "n_questions": 60, "seed": 0}
