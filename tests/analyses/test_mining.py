@@ -122,6 +122,18 @@ def test_the_threshold_comes_from_random_directions_of_the_same_norm(case):
     assert validation.kind.tolist() == ["neither", "isv", "isv", "isv"]
 
 
+def test_without_extras_the_choices_are_the_same_and_no_control_is_measured(case):
+    heads, scorer = case.vectors.top(3), Scripted(alpha_of)
+    full, bare = (
+        mine(case, Scripted(alpha_of), heads, min_effect=0),
+        mine(case, scorer, heads, min_effect=0, extras=False),
+    )
+    pd.testing.assert_frame_equal(bare.retested, full.retested)
+    assert all(torch.equal(s[0].tensor, case.vectors.mu[s[0].site]) for _, s in scorer.seen if s)
+    assert bare.validation.spoof.isna().all()
+    assert mine(case, Scripted(alpha_of), heads, extras=False).min_effect == 16  # a threshold still needs them
+
+
 def test_a_selected_head_whose_text_breaks_is_cut_back_and_gives_way(case, monkeypatch):
     script_texts(monkeypatch, lambda steering, n: float(steering[0].site == (0, 0) and abs(alpha_of(steering)) >= 4))
     scorer = Scripted(

@@ -32,6 +32,7 @@ def compare(model, concept, n_heads, n_questions, min_auc=None, first_layer=0):
     ranked = [head for head in vectors.top(9999, min_auc) if head.layer >= first_layer]
     heads = [head for head in ranked if vectors.downstream_of(head, min_auc)][:n_heads]
     options = {"max_questions": n_questions, "min_auc": min_auc, "downstream_auc": min_auc, "n_selected": 1}
+    options["race"] = False  # the kinds are the ground truth here
     mined = isv.mine(model, vectors, concept, heads, alphas=ALPHAS, **options).validation.set_index(["layer", "head"])
     common.show("Mined", mined[["auc", "s_mono", "s_rsv", "kind", "spoof", "control", "n_alphas"]].reset_index())
     rows = [{"questions": "mining's", "predictor": "mining's spoof", **separation(mined["kind"], mined["spoof"])}]

@@ -1,24 +1,30 @@
 """Sweep, control, classify, select on validation, and measure again on test."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from isv_lens.analyses.mining.config import MiningOptions
+from isv_lens.analyses.mining.config import MiningOptions, stage_sizes
+from isv_lens.analyses.mining.race import Race, Stage
+from isv_lens.analyses.mining.range_check import RangeCheck
 from isv_lens.analyses.mining.result import Mining, MiningSettings
-from isv_lens.analyses.mining.split import Split
+from isv_lens.analyses.mining.rows import head_rows, points
 from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.spoof.response import RepresentationResponse
 from isv_lens.analyses.spoof.result import SpoofScores
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.config import takes
-from isv_lens.core.errors import InputError
-from isv_lens.core.sites import SiteLike
-from isv_lens.data import Concept
+from isv_lens.core.errors import DataError, InputError
+from isv_lens.core.sites import Site, SiteLike
+from isv_lens.data import Concept, Row
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.scoring import ScorerLike, Task, as_scorer
 from isv_lens.scoring.evaluator import Evaluator, first_rows
+
+_SPLITS = ("validation", "test")
 
 
 @takes(MiningOptions, EngineOptions)
@@ -52,34 +58,50 @@ def mine(
     chosen = sorted(vectors.discriminative(settings.min_auc) if heads is None else vectors.shape.heads(heads))
     keywords: dict[str, Any] = engine.keywords | {"min_auc": settings.downstream_auc, "transfer": transfer}
 
-    def split(name: str) -> Split:
-        rows = first_rows(concept.splits[name], settings.max_questions, name)
+    def stage(rows: tuple[Row, ...]) -> Stage:
         evaluator = Evaluator(Task(lm, rows, source, engine.batch_tokens, single_heads=True), scorer, engine.cache)
         response = RepresentationResponse(lm.model, vectors, rows, **keywords)
-        return Split(name, evaluator, response, settings, engine.progress)
+        evaluator.outcomes([()])  # a scorer that cannot work says so before the slow part
+        return Stage(evaluator, response)
 
-    validation, test = split("validation"), split("test")
-    vectors.require_unseen(row.stem for row in test.evaluator.task.rows)
-    for part in (validation, test):
-        part.evaluator.outcomes([()])  # a scorer that cannot work says so before the slow part
+    rows, test_rows = (first_rows(concept.splits[name], settings.max_questions, name) for name in _SPLITS)
+    vectors.require_unseen(row.stem for row in test_rows)
+    on_all, on_test, stages = stage(rows), stage(test_rows), []
+    shuffled = np.random.default_rng(settings.seed).permutation(len(rows))  # a file's rows may be sorted
+    for size in stage_sizes(len(rows))[:-1] if settings.race else ():
+        with suppress(DataError):  # few rows may, by chance, repeat one question or all get one letter
+            stages.append(stage(tuple(rows[i] for i in sorted(shuffled[:size]))))
     if settings.extremes:
-        fits = scores is not None and scores.settings == validation.response.settings("fast")
-        spoof = {one.head: one.spoof for one in scores or () if fits and one.head in chosen and one.downstream}
-        spoof |= validation.spoof({head: validation.response.alphas for head in chosen if head not in spoof}, "fast")
-        ranked = sorted(spoof, key=lambda head: (spoof[head], head))
-        chosen = sorted({*ranked[: settings.extremes], *ranked[-settings.extremes :]})
-        if not chosen:
-            raise InputError("None of these heads has a downstream head, so there is no spoof score to rank by.")
-    validation.sweep(chosen, settings.alphas, settings.stop_at_first, controls=True)
-    threshold = validation.chance_effect() if settings.min_effect is None else settings.min_effect
-    selected = validation.select(threshold)
-    stop_at_first = settings.stop_at_first or bool(settings.test_alphas)
-    test.sweep(selected, settings.test_alphas or settings.alphas, stop_at_first, controls=False)
-    # The text check found where these heads break, and the scorer's own rule would not see it on test either.
-    for head, alpha in validation.cuts:
-        if head in test.curves:
-            test.curves[head] = test.curves[head].cut_from(alpha)
-    gaps = dict(validation.evaluator.gaps + test.evaluator.gaps)
-    table = pd.DataFrame([*validation.rows(threshold, selected), *test.rows(threshold, selected)])
-    curves = pd.DataFrame([*validation.points(), *test.points()])
-    return Mining(table, curves, pd.DataFrame(validation.samples), float(threshold), settings, vectors.provenance, gaps)
+        chosen = _extremes(on_all, chosen, settings.extremes, scores)
+
+    validation = Race("validation", [*stages, on_all], vectors, settings, engine.progress)
+    validation.start(dict.fromkeys(chosen, settings.alphas))
+    check = RangeCheck(on_all.evaluator, concept.validation + concept.train, vectors)
+    selected = select(validation, check)
+    test = validation.retest(selected, on_test)
+    gaps = dict(on_all.evaluator.gaps + on_test.evaluator.gaps)
+    heads_table = [*head_rows(validation, selected, settings.extras), *head_rows(test, selected, True)]
+    frames = heads_table, [*points(validation), *points(test)], check.samples
+    table, curves, samples = map(pd.DataFrame, frames)
+    return Mining(table, curves, samples, validation.threshold, settings, vectors.provenance, gaps)
+
+
+def select(race: Race, check: RangeCheck) -> list[Site]:
+    """The strongest of each kind. A head whose range shrinks under the text check may give way to the next."""
+    checked = set(race.heads) if check.evaluator.scorer.reads_text else set()
+    while unseen := [head for head in race.leaders() if head not in checked]:
+        sides = [(head, race.heads[head].curve.side(sign)) for head in unseen for sign in (-1, 1)]
+        for head, alpha in check.cuts(sides, race.progress):
+            race.cut(head, alpha)
+        checked.update(unseen)
+    return race.leaders()
+
+
+def _extremes(stage: Stage, heads: list[Site], n: int, scores: SpoofScores | None) -> list[Site]:
+    """The `n` heads at each end of the spoof ranking."""
+    fits = scores is not None and scores.settings == stage.response.settings("fast")
+    spoof = {score.head: score.spoof for score in scores or () if fits and score.head in heads and score.downstream}
+    spoof |= stage.spoof({head: stage.response.alphas for head in heads if head not in spoof}, "fast")
+    if not (ranked := sorted(spoof, key=lambda head: (spoof[head], head))):
+        raise InputError("None of these heads has a downstream head, so there is no spoof score to rank by.")
+    return sorted({*ranked[:n], *ranked[-n:]})

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 from isv_lens.analyses.options import Questions, ScorerOptions, Thresholds
 from isv_lens.analyses.spoof.config import OnHeads
 from isv_lens.core.config import Numbers, option
+from isv_lens.core.display import count
 from isv_lens.core.errors import InputError
-from isv_lens.core.sites import as_heads
+from isv_lens.core.sites import as_heads, noun_of
 
 if TYPE_CHECKING:
     from isv_lens.analyses.mining.result import Mining
     from isv_lens.run.job import Job
+    from isv_lens.scoring import Scorer
 
 
 def _both_signs(*sizes: float) -> tuple[float, ...]:
@@ -23,11 +25,17 @@ PAPER_ALPHAS = _both_signs(*range(1, 10), *range(10, 101, 10), 150, 200)
 JUDGE_ALPHAS = _both_signs(5, 10, 20)
 JUDGE_TEST_ALPHAS = _both_signs(2.5, 5, *range(10, 71, 10))
 JUDGE_EXTREMES = 6
+FIRST_QUESTIONS = 16  # of a race
+_CPU_HEADS, _CPU_QUESTIONS = 8, 32  # so that a first run takes minutes
+_RACED_POINTS = 8  # about how many alphas a curve starts with
 
 
 class MiningOptions(Thresholds, Questions):
     alphas: Numbers | None = option(
         None, "Strengths of both signs, as in -8,-4,4,8. 0 is always added.", shown="the paper's 42; 6 with a judge"
+    )
+    race: bool = option(
+        True, "Start each head on few questions and alphas, and add more only where in doubt. Off: every point."
     )
     stop_at_first: bool = option(False, "Stop each side at its first degraded alpha, instead of pruning each alone.")
     extremes: int | None = option(
@@ -38,6 +46,14 @@ class MiningOptions(Thresholds, Questions):
         None, "Its least effect.", shown="what nine in ten random directions of the same norms stay below", ge=0
     )
     n_selected: int = option(3, "How many of each kind are checked on generated text, and again on test.", ge=1)
+    extras: bool = option(
+        True,
+        "Also measure spoof scores on validation, and random directions even with --min-effect.",
+    )
+
+    @property
+    def has_controls(self) -> bool:
+        return self.extras or self.min_effect is None
 
     def grids(self, judged: bool) -> dict[str, Any]:
         """The defaults that depend on whether a judge scores."""
@@ -51,15 +67,45 @@ class MiningOptions(Thresholds, Questions):
             )
         return {
             "alphas": alphas,
+            "race": self.race and not judged,  # on few questions, one flagged answer would break a judge's 5% rule
             "test_alphas": JUDGE_TEST_ALPHAS if judged and self.alphas is None else None,
             "extremes": JUDGE_EXTREMES if judged and self.extremes is None else self.extremes,
         }
 
     def most_scorings(self, n_heads: int, judged: bool) -> tuple[int, int]:
-        """The most steerings that are scored on validation, random directions included, and on test."""
-        alphas, test_alphas, extremes = self.grids(judged).values()
-        n_swept = min(n_heads, 2 * extremes) if extremes else n_heads
-        return 2 * n_swept * len(alphas), 2 * self.n_selected * len(test_alphas or alphas) + 1
+        """With every point: the most steerings that are scored on validation, controls included, and on test."""
+        grids = self.grids(judged)
+        n_swept = min(n_heads, 2 * grids["extremes"]) if grids["extremes"] else n_heads
+        on_test = min(n_swept, 2 * self.n_selected) * len(grids["test_alphas"] or grids["alphas"]) + 1
+        return (1 + self.has_controls) * n_swept * len(grids["alphas"]), on_test
+
+    def describe_work(self, n_heads: int, noun: str, n_questions: int, n_test: int, scorer: "Scorer") -> list[str]:
+        from isv_lens.scoring.damage import MOST_CHECKED
+
+        grids, (on_validation, on_test) = self.grids(scorer.reads_text), self.most_scorings(n_heads, scorer.reads_text)
+        work = f"up to {on_validation:,} steerings on {n_questions} questions"
+        if grids["race"]:
+            per_curve, n_curves = len(grids["alphas"]), on_validation // len(grids["alphas"])
+            work = (
+                f"a race, from about {n_curves * min(per_curve, _RACED_POINTS):,} steerings on "
+                f"{stage_sizes(n_questions)[0]} questions, with more where in doubt; every point would take {work}"
+            )
+        checks = f"generates on up to {MOST_CHECKED} questions at the ends of its range, and " * (not scorer.reads_text)
+        return [
+            f"Mining up to {count(n_heads, noun)}{' and a random direction in each' * self.has_controls}, with the "
+            f"{scorer.settings['name']} scorer",
+            f"Work: {work}",
+            f"Then each of up to {min(n_heads, 2 * self.n_selected)} selected {checks}is measured on {n_test} test "
+            f"questions: up to {on_test:,} steerings",
+        ]
+
+
+def stage_sizes(n_questions: int) -> list[int]:
+    """A race's numbers of questions. Each stage starts afresh, so one near the last would cost more than it saves."""
+    sizes = [FIRST_QUESTIONS]
+    while 2.5 * sizes[-1] <= n_questions:
+        sizes.append(3 * sizes[-1])
+    return [*sizes[:-1], n_questions]
 
 
 class Mine(OnHeads, MiningOptions, ScorerOptions):
@@ -67,29 +113,51 @@ class Mine(OnHeads, MiningOptions, ScorerOptions):
 
     name = "mine"
 
+    top_k: int | None = option(
+        None, "The most discriminative heads.", "Heads", shown="128 on a GPU; on a CPU 8, or 16 without a race", ge=1
+    )
+    max_questions: int | None = option(
+        None, "Steer on this many questions.", "Concept", shown="all on a GPU; on a CPU 32, or 64 without a race", ge=1
+    )
+
     def compute(self, job: "Job") -> "Mining":
+        defaults: dict[str, Any] = {"race": self._races(job)}
+        judged = self.scorer == "judge" or getattr(self.scorer, "reads_text", False)
+        if defaults["race"] and not judged and job.loader.on_cpu:
+            defaults["top_k"] = self.top_k or min(_CPU_HEADS, self.most_heads(on_cpu=True))
+            defaults["max_questions"] = self.max_questions or _CPU_QUESTIONS
+        return self.model_copy(update=defaults)._mine(job)
+
+    def _mine(self, job: "Job") -> "Mining":
         from isv_lens.analyses.mining.compute import mine
 
         options, n_questions = self._options(job), len(self.validation(job))
-        n_heads = len(as_heads(self.heads, self.site)) if self.heads is not None else self.most_heads(job.loader.on_cpu)
+        # The control is pooled and the selection is joint, so the heads of earlier calls join these.
+        earlier = job.recorded("mine").get("heads", ())
+        if self.heads is None:
+            n_heads = max(len(earlier), self.most_heads(job.loader.on_cpu))
+        else:
+            n_heads = len({*earlier, *map(str, as_heads(self.heads, self.site))})
         on_validation, on_test = self.most_scorings(n_heads, self.scorer == "judge")
         n_test = len(job.test_rows(options["max_questions"]))
         scorer = self.build_scorer(job, on_validation * n_questions + on_test * n_test)
         job.require("mine", options | {"scorer": scorer.settings})
+        job.say(*MiningOptions(**options).describe_work(n_heads, noun_of(self.site), n_questions, n_test, scorer))
         vectors = self.fit(job)
-        # The control is pooled and the selection is joint, so the heads of earlier calls join these.
-        heads = list(
-            dict.fromkeys([*job.recorded("mine").get("heads", ()), *map(str, self.choose_heads(job, vectors))])
-        )
+        heads = list(dict.fromkeys([*earlier, *map(str, self.choose_heads(job, vectors))]))
         job.note("mine", {"heads": heads})
-        job.say(
-            f"Mining {len(heads)} {vectors.shape.noun}s and a random direction in each: up to "
-            f"{self.most_scorings(len(heads), scorer.reads_text)[0]:,} steerings on {n_questions} questions, "
-            f"with the {scorer.settings['name']} scorer"
-        )
         options |= job.engine_options
         return mine(job.model, vectors, job.concept, heads, scorer, transfer=job.options.transfer, **options)
 
     def _options(self, job: "Job") -> dict[str, Any]:
         options = self.model_dump(include=set(MiningOptions.model_fields)) | self.thresholds(job)
         return options | {"max_questions": self.most_questions(job.loader.on_cpu)}
+
+    def _races(self, job: "Job") -> bool:
+        """Unless told otherwise, a run carries on as it began. One that does not say how measured every point."""
+        recorded = job.recorded("mine")
+        if "race" not in self.model_fields_set:
+            return recorded.get("race", not recorded and getattr(job.folder.store, "format_1_model", None) is None)
+        if self.race and recorded and "race" not in recorded:
+            job.folder.refuse("it mined every point, and this would race", ", or --replace its table")
+        return self.race

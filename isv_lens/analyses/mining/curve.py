@@ -1,27 +1,17 @@
 """One vector's score against alpha, and the statistics of Def. 4.1 over its non-degraded alphas."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy.stats import spearmanr
+from scipy.stats import rankdata
 
 from isv_lens.analyses.mining.config import MIN_ALPHAS
 from isv_lens.core import stats
-from isv_lens.core.interventions import Intervention
-from isv_lens.scoring import Outcome
-from isv_lens.scoring.evaluator import Evaluator
 
 _FLAT = 1e-6  # a curve whose whole range is below this is rounding noise
-
-
-class Line(NamedTuple):
-    along: Intervention  # the site and the direction
-    alphas: Sequence[float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +19,11 @@ class Curve:
     alphas: Float[np.ndarray, " alpha"]  # sorted, with 0
     values: Float[np.ndarray, "alpha question"]  # NaN for a degraded answer: mining has no goal to adjust towards
     degraded: Bool[np.ndarray, " alpha"]
+    skipped: tuple[float, ...] = ()  # alphas of the grid that were not measured
+
+    @property
+    def n_questions(self) -> int:
+        return self.values.shape[1]
 
     @cached_property
     def scores(self) -> Float[np.ndarray, " alpha"]:
@@ -40,23 +35,42 @@ class Curve:
 
     @cached_property
     def measurable(self) -> bool:
-        alphas = self.alphas[self.kept]
+        alphas = self.grid
         return len(alphas) >= MIN_ALPHAS and alphas[0] < 0 < alphas[-1] and np.ptp(self.scores[self.kept]) > _FLAT
+
+    @cached_property
+    def grid(self) -> Float[np.ndarray, " grid"]:
+        """The alphas that are kept, and the skipped ones between them, which are taken to be sound too."""
+        kept = self.alphas[self.kept]
+        return np.union1d(kept, [a for a in self.skipped if kept.min(initial=0) < a < kept.max(initial=0)])
+
+    @property
+    def whole(self) -> bool:
+        return len(self.grid) == self.kept.sum()
 
     @cached_property
     def statistics(self) -> dict[str, float]:
         """s_mono, s_isv and s_rsv (Eq. 5), and the shares of questions whose own slope is up and down."""
         if not self.measurable:
             return dict.fromkeys(("s_mono", "s_isv", "s_rsv", "share_up", "share_down"), math.nan)
-        alphas, scores = self.alphas[self.kept], self.scores[self.kept]
-        below, above = scores[alphas <= 0], scores[alphas >= 0]
-        slopes = np.array([_slope(alphas, own) for own in self.values[self.kept].T])
+        slopes = np.array([_slope(self.alphas[self.kept], values) for values in self.values[self.kept].T])
         return {
-            "s_mono": float(spearmanr(alphas, scores).statistic),
-            "s_isv": float(below.max() - above.min()),
-            "s_rsv": float(above.max() - below.min()),
+            **{name: value.item() for name, value in self.statistics_of(self.scores[None, self.kept]).items()},
             "share_up": float(np.mean(slopes > 1e-12)),
             "share_down": float(np.mean(slopes < -1e-12)),
+        }
+
+    def statistics_of(self, scores: Float[np.ndarray, "draw kept"]) -> dict[str, Float[np.ndarray, " draw"]]:
+        """Skipped alphas are interpolated, so that Spearman weighs each part of the range as the whole grid does."""
+        alphas = self.alphas[self.kept]
+        below, above = scores[:, alphas <= 0], scores[:, alphas >= 0]
+        ranks = rankdata([np.interp(self.grid, alphas, draw) for draw in scores], axis=1) - (len(self.grid) + 1) / 2
+        in_order = np.arange(len(self.grid)) - (len(self.grid) - 1) / 2
+        norms = np.sqrt((ranks**2).sum(1) * (in_order**2).sum())
+        return {
+            "s_mono": ranks @ in_order / np.where(norms > 0, norms, 1),
+            "s_isv": below.max(1) - above.min(1),
+            "s_rsv": above.max(1) - below.min(1),
         }
 
     @property
@@ -73,46 +87,11 @@ class Curve:
 
     def side(self, sign: int) -> list[float]:
         """The alphas of one sign that are left, from 0 outwards."""
-        return sorted((alpha for alpha in self.alphas[self.kept].tolist() if alpha * sign > 0), key=abs)
+        return sorted((alpha for alpha in self.grid.tolist() if alpha * sign > 0), key=abs)
 
     def cut_from(self, alpha: float) -> "Curve":
         """With `alpha`, and all beyond it on its side, marked degraded."""
         return replace(self, degraded=self.degraded | (self.alphas / alpha >= 1))
-
-
-def trace(
-    evaluator: Evaluator, lines: Sequence[Line], stop_at_first: bool, advance: Callable[[int, int], object]
-) -> list[Curve]:
-    """Measure every alpha, or with `stop_at_first` each side only as far as its first degraded one.
-
-    `advance` is told a line's index, and how many more of its alphas are settled.
-    """
-    unsteered = replace(evaluator.outcomes([()])[0], degraded=False)
-    outcomes = [{0.0: unsteered} for _ in lines]
-    # The units of one chain wait for each other. Chains do not, so each round takes the next unit of them all.
-    chains = [(i, chain) for i, line in enumerate(lines) for chain in _chains(line.alphas, stop_at_first)]
-    while chains:
-        now = [(i, chain.pop(0)) for i, chain in chains]
-        units = [[[replace(lines[i].along, coefficient=alpha)] for alpha in alphas] for i, alphas in now]
-        found = evaluator.outcomes_of(units, lambda done, now=now: advance(now[done][0], len(now[done][1])))  # type: ignore[misc]
-        for (i, alphas), own, (_, chain) in zip(now, found, chains, strict=True):
-            outcomes[i] |= zip(alphas, own, strict=True)
-            if own[0].degraded:
-                advance(i, len(chain))
-                chain.clear()
-        chains = [(i, chain) for i, chain in chains if chain]
-    return [_curve(dict(sorted(own.items()))) for own in outcomes]
-
-
-def _chains(alphas: Sequence[float], stop_at_first: bool) -> list[list[list[float]]]:
-    if not stop_at_first:
-        return [[[alpha for alpha in alphas if alpha]]]
-    return [[[alpha] for alpha in sorted(alphas, key=abs) if alpha * sign > 0] for sign in (-1, 1)]
-
-
-def _curve(outcomes: dict[float, Outcome]) -> Curve:
-    values, degraded = zip(*((outcome.sound, outcome.degraded) for outcome in outcomes.values()), strict=True)
-    return Curve(np.array(list(outcomes)), np.stack(values), np.array(degraded))
 
 
 def _slope(alphas: Float[np.ndarray, " alpha"], values: Float[np.ndarray, " alpha"]) -> float:

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from isv_lens.analyses.mining.plots import KINDS, name_of, with_effect
+from isv_lens.analyses.mining.plots import KINDS, name_of
+from isv_lens.analyses.mining.result import with_effect
 from isv_lens.core.theme import INK, NEUTRAL, Spec, band, cross, guide, nothing, on, panels, plain, themed
 
 _SUBTITLE = "Grey: the head's vector is degraded on validation. Crosses (+ on test): degraded scores, not counted."

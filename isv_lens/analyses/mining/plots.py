@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from isv_lens.analyses.mining.result import with_effect
 from isv_lens.core import theme
 from isv_lens.core.histograms import bars, count_axis
 from isv_lens.core.sites import site_of
@@ -14,13 +15,6 @@ from isv_lens.core.theme import Spec
 
 KINDS = {"isv": ("ISV", theme.INVERTED), "rsv": ("RSV", theme.REGULAR), "neither": ("neither", theme.NEUTRAL)}
 _SYMBOLS = {"isv": "triangle-down", "rsv": "triangle-up", "neither": "circle-open"}
-
-
-def with_effect(heads: pd.DataFrame) -> pd.DataFrame:
-    """The effect is the one in the direction in which a head's curve runs, unless `heads` has its own."""
-    if "effect" in heads:
-        return heads
-    return heads.assign(effect=heads["s_isv"].where(heads["s_mono"] < 0, heads["s_rsv"]))
 
 
 def name_of(row: Any) -> str:

@@ -29,6 +29,7 @@ _COLUMNS = [
     Column("control", "random", "{control:.3f}", "the effect of a random direction"),
     Column("share_up", "down / up", "{share_down:.0%} / {share_up:.0%}", "the questions whose score falls, and rises"),
     Column("alpha_max", "alphas", "{alpha_min:g} to {alpha_max:g}", "those that are not degraded"),
+    Column("n_questions", "rests on", "{n_alphas} x {n_questions}", "the alphas measured there, by the questions"),
     Column("mined_spoof", "mined spoof", "{mined_spoof:+.3f}", "the spoof score over those alphas"),
 ]
 _CHECK_COLUMNS = [
@@ -46,6 +47,7 @@ class MiningSettings(MiningOptions):
     """The options with their defaults worked out, and what they were applied to."""
 
     alphas: tuple[float, ...]
+    race: bool = False  # a stored result that does not say measured every point
     test_alphas: tuple[float, ...] | None  # where test has a set of its own
     min_auc: float
     model: ModelInfo
@@ -65,7 +67,7 @@ class Mining(Result):
     )
 
     heads: pd.DataFrame  # a row for each head on validation, and for each selected head on test
-    curves: pd.DataFrame  # layer, head, split, direction (mu or random), alpha, score, degraded
+    curves: pd.DataFrame  # layer, head, split, direction (mu or random), alpha, score, degraded, n_questions
     samples: pd.DataFrame  # the text on which the selected heads' ranges were checked
     min_effect: float  # the threshold that was used
     settings: MiningSettings
@@ -83,9 +85,9 @@ class Mining(Result):
     @property
     def retested(self) -> pd.DataFrame:
         """The paper's population: each selected head on test, with the kind that validation gave it."""
-        chosen = _with_effect(self.validation).rename(columns={"effect": "validation_effect"})
+        chosen = _with_effect_of_kind(self.validation).rename(columns={"effect": "validation_effect"})
         on_test = self.heads.query("split == 'test'").drop(columns="kind")
-        return _with_effect(chosen[["layer", "head", "kind", "validation_effect"]].merge(on_test))
+        return _with_effect_of_kind(chosen[["layer", "head", "kind", "validation_effect"]].merge(on_test))
 
     @property
     def unmeasured(self) -> str:
@@ -113,7 +115,7 @@ class Mining(Result):
 
     def thresholds(self, steps: int = 6) -> pd.DataFrame:
         """The same AUC over the classified heads, as the two thresholds tighten (App. D.2)."""
-        return by_thresholds(_with_effect(self._classified), self.settings.min_mono, self.min_effect, steps)
+        return by_thresholds(_with_effect_of_kind(self._classified), self.settings.min_mono, self.min_effect, steps)
 
     def plot(self, which: SiteLike = "overview") -> "Figure":
         """`"overview"` (Fig. 4), `"thresholds"` (Fig. 5), the selected heads' `"curves"` or one head's (Fig. 2)."""
@@ -140,8 +142,7 @@ class Mining(Result):
         return {"curve": self.plot(site)} if site in self else {}
 
     def tables(self) -> list[Table]:
-        heads = self.heads.sort_values(["kind", "s_mono"]).rename(columns={"spoof": "mined_spoof"})
-        heads["effect"] = heads["s_isv"].where(heads["s_mono"] < 0, heads["s_rsv"])
+        heads = with_effect(self.heads).sort_values(["kind", "s_mono"]).rename(columns={"spoof": "mined_spoof"})
         columns = [site_column(noun_of(self.provenance.site)), *(c for c in _COLUMNS if c.name in heads)]
         source = "from random directions of the same norm" if self.settings.min_effect is None else "as given"
         note = (
@@ -149,6 +150,8 @@ class Mining(Result):
             f"neither: AUC under {self.settings.min_auc:g}, |s_mono| under {self.settings.min_mono:g}, or an effect "
             f"under {self.min_effect:.3f}, {source}."
         )
+        if self.settings.race:
+            note += "\nrests on: alphas x questions. Heads got more only while in doubt; --no-race measures all."
         tables = [Table(heads.query("split == 'validation'"), columns, "On validation", note, per_site=True)]
         if self.validation["selected"].any():
             tables.append(Table(heads.query("split == 'test'"), columns, "The selected, on test"))
@@ -203,7 +206,14 @@ class Mining(Result):
         return f"Mining({self.provenance.concept}, {self.settings.scorer['name']}: {counts})"
 
 
-def _with_effect(rows: pd.DataFrame) -> pd.DataFrame:
+def with_effect(heads: pd.DataFrame) -> pd.DataFrame:
+    """The effect is the one in the direction in which a head's curve runs, unless `heads` has its own."""
+    if "effect" in heads:
+        return heads
+    return heads.assign(effect=heads["s_isv"].where(heads["s_mono"] < 0, heads["s_rsv"]))
+
+
+def _with_effect_of_kind(rows: pd.DataFrame) -> pd.DataFrame:
     """The effect of a head's own kind, whichever way its curve runs on this split."""
     return rows.assign(effect=rows["s_isv"].where(rows["kind"] == "isv", rows["s_rsv"]))
 

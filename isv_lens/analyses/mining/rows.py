@@ -1,0 +1,48 @@
+"""What a split's sweeps give, as the rows of the result's tables."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from isv_lens.analyses.mining.race import Race
+from isv_lens.core.sites import Site
+
+
+def head_rows(race: Race, selected: Sequence[Site], with_spoof: bool) -> Iterator[dict[str, Any]]:
+    spoof = _spoof_scores(race) if with_spoof else {}
+    for head, sweep in race.heads.items():
+        curve, control = sweep.curve, race.controls[head].curve if head in race.controls else None
+        yield {
+            **head.columns,
+            "split": race.split,
+            "auc": float(race.vectors.auc[head]),
+            **{name: curve.statistics[name] for name in ("s_mono", "s_isv", "s_rsv")},
+            "kind": race.kind(head),
+            "spoof": spoof.get(head, math.nan),
+            "selected": head in selected,
+            "control": control.effect if control else math.nan,
+            **{name: curve.statistics[name] for name in ("share_up", "share_down")},
+            "alpha_min": curve.grid.min(initial=0),
+            "alpha_max": curve.grid.max(initial=0),
+            "n_alphas": int(curve.kept.sum()),
+            "n_skipped": len(curve.grid) - int(curve.kept.sum()),
+            "n_questions": curve.n_questions,
+            "control_questions": control.n_questions if control else 0,
+        }
+
+
+def points(race: Race) -> Iterator[dict[str, Any]]:
+    for direction, sweeps in (("mu", race.heads), ("random", race.controls)):
+        for head, sweep in sweeps.items():
+            curve, line = sweep.curve, {**head.columns, "split": race.split, "direction": direction}
+            for alpha, score, kept in zip(curve.alphas, curve.scores, curve.kept, strict=True):
+                yield line | {"alpha": alpha, "score": score, "degraded": not kept, "n_questions": curve.n_questions}
+
+
+def _spoof_scores(race: Race) -> dict[Site, float]:
+    """Each over its curve's own questions and non-degraded alphas, as in Sec. 5."""
+    scores: dict[Site, float] = {}
+    for stage in race.stages:
+        curves = {head: sweep.curve for head, sweep in race.heads.items() if sweep.evaluator is stage.evaluator}
+        scores |= stage.spoof({head: c.alphas[c.kept] for head, c in curves.items() if c.measurable}, "exact")
+    return scores
