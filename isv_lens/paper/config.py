@@ -51,6 +51,7 @@ class ReproduceOptions(DeviceOptions, Thresholds, JudgeOptions, WorkerOptions):
     top_k: int | None = _design("Mine at most this many heads.", ge=1)
     max_questions: int | None = _design("The most questions of validation, and of test.", ge=1)
     mining_alphas: Numbers | None = _design("Strengths of both signs, as in -8,-4,4,8.")
+    race: bool = option(False, "Race mining's heads, as mine does. The paper measures every point.", "Experiments")
     ks: Integers | None = _design("ITI's numbers of heads, as in 16,32.")
     iti_alphas: Numbers | None = _design("ITI's strengths, as in 0.5,1.")
     method: Method | None = _design("For the spoof scores that ITI-RRF flips by.")

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 from isv_lens.analyses.mining import config as mining
 from isv_lens.analyses.steering import config as search
-from isv_lens.core.provenance import without_paths_in_command
 from isv_lens.data.catalog import CATALOG
 from isv_lens.data.splits import Sizes
 from isv_lens.paper import published
@@ -53,8 +52,7 @@ def _scoring(kind: Kind, protocol: Protocol) -> _Differences:
         name = judge.judge_model or DEFAULT_MODEL
         if name != published.JUDGE or judge.judge_url:
             yield "judge", name + (" at your own endpoint" if judge.judge_url else ""), published.JUDGE
-        rubric = judge.rubric and without_paths_in_command([str(judge.rubric)])
-        ours = f"{rubric} for every concept" if rubric else "our own, model-written"
+        ours = f"{protocol.rubric_name} for every concept" if protocol.rubric_name else "our own, model-written"
         yield "rubrics", ours, "not stated"
         if judge.judge_tokens not in (None, _JUDGE_TOKENS):
             yield "answer length", f"{judge.judge_tokens} tokens", f"{_JUDGE_TOKENS} tokens"
@@ -72,6 +70,8 @@ def _mining(kind: Kind, protocol: Protocol) -> _Differences:
     alphas = [alpha for alpha in protocol.mining("mining").grids(judged=False)["alphas"] if alpha]
     if alphas != list(mining.PAPER_ALPHAS):
         yield "alphas", _listed(alphas), f"{len(mining.PAPER_ALPHAS)} from -200 to 200"
+    if protocol.options.race:
+        yield "race", "few questions and alphas for a head, and more only where in doubt", "every alpha and question"
     yield "a head's AUC", "measured on validation", "on test, in Fig. 4"
     yield "range check", "a selected vector's range is cut back to where its generated text is sound", "none"
 

@@ -1,6 +1,7 @@
 """`--dry-run`: the most that a reproduction can take. It reads models' configs, and no weights, key or download."""
 
 from collections.abc import Iterator
+from operator import mul
 from typing import Any, NamedTuple
 
 from isv_lens.analyses.spoof.response import DEFAULT_ALPHAS
@@ -12,12 +13,18 @@ from isv_lens.data import Concept
 from isv_lens.data.catalog import CATALOG, local_path
 from isv_lens.data.splits import Sizes
 from isv_lens.models.planning import free_memory, plan_model
+from isv_lens.paper import published
 from isv_lens.paper.config import ReproduceOptions
 from isv_lens.paper.departures import describe_departures, with_departures
-from isv_lens.paper.experiments import Experiment
+from isv_lens.paper.experiments import Experiment, Kind
 from isv_lens.paper.protocol import ANY_SHAPE, Protocol
 from isv_lens.run.options import ConceptOptions
 from isv_lens.scoring.judge.scorer import DEFAULT_MAX_CALLS
+
+# What the hours of the paper's own models are worked out on. None of it was measured.
+_PARAMETERS, _HEADS = 1e10, 300  # a model's, without embeddings; a pair's discriminative heads
+_QUESTION_TOKENS, _SHARE_OF_LAYERS, _FLOPS = 80, 0.5, 1e14
+_ANSWER_TOKENS, _GENERATED_A_SECOND = 128, 2000
 
 
 class Work(NamedTuple):
@@ -26,25 +33,41 @@ class Work(NamedTuple):
     forward: int | None  # None where it depends on a number of heads that is not known
     generating: int
     calls: int
+    questions: int = 0  # in all the forward passes
 
 
-def work_of(experiment: Experiment, protocol: Protocol, sizes: Sizes, shape: Shape | None) -> Work:
+def work_of(
+    experiment: Experiment, protocol: Protocol, sizes: Sizes, shape: Shape | None, n_heads: int | None = None
+) -> Work:
+    """`n_heads` is the number of discriminative heads; by default all the model's."""
     judged, per_score = experiment.kind in protocol.judged, len(DEFAULT_ALPHAS) - 1
     if experiment.kind == "iti":
         scorings = protocol.search().most_scorings(shape or ANY_SHAPE)
-        for_spoof = protocol.search().grid(shape or ANY_SHAPE)[0][-1] * per_score
+        for_spoof = protocol.search().grid(shape or ANY_SHAPE)[0][-1] * per_score, 0
     else:
-        limits = [n for n in (protocol.most_heads(experiment.kind), shape and shape.n_layers * shape.n_heads) if n]
-        if not limits:
+        every = n_heads or (shape and shape.n_layers * shape.n_heads)
+        if not (limits := [n for n in (protocol.most_heads(experiment.kind), every) if n]):
             return Work(None, 0, 0)
-        mining, n_heads = protocol.mining(experiment.kind), min(limits)
-        scorings = mining.most_scorings(n_heads, judged)
-        # Each curve gets a spoof score over its own alphas. With a judge, every head is ranked by one first.
-        for_spoof = scorings[0] // 2 + scorings[1] + n_heads * per_score * judged
-    if not judged:
-        return Work(for_spoof + sum(scorings), 0, 0)
-    n_validation, n_test = protocol.n_questions(experiment.kind, experiment.concept, *sizes[1:])
-    return Work(for_spoof, sum(scorings), scorings[0] * n_validation + scorings[1] * n_test + 1)
+        scorings = protocol.mining(experiment.kind).most_scorings(min(limits), judged)
+        # With a judge, every head is ranked by a spoof score first. Each curve on test gets one over its own alphas.
+        for_spoof = min(limits) * per_score * judged, scorings[1]
+    n_questions = protocol.n_questions(experiment.kind, experiment.concept, *sizes[1:])
+    on_spoof, on_scores = (sum(map(mul, passes, n_questions)) for passes in (for_spoof, scorings))
+    if judged:
+        return Work(sum(for_spoof), sum(scorings), on_scores + 1, on_spoof)
+    return Work(sum(for_spoof) + sum(scorings), 0, 0, on_spoof + on_scores)
+
+
+def gpu_hours(protocol: Protocol, sizes: dict[str, Sizes]) -> dict[Kind, tuple[float, float]]:
+    """For each kind of experiment, the hours of its forward passes and of its generation."""
+    hours = {}
+    for kind in protocol.kinds:
+        planned = [item for item in protocol.experiments() if item.kind == kind and item.concept in sizes]
+        works = [work_of(item, protocol, sizes[item.concept], None, _HEADS) for item in planned]
+        flops = sum(work.questions for work in works) * _QUESTION_TOKENS * 2 * _PARAMETERS * _SHARE_OF_LAYERS
+        tokens = sum(work.calls for work in works) * _ANSWER_TOKENS
+        hours[kind] = flops / _FLOPS / 3600, tokens / _GENERATED_A_SECOND / 3600
+    return hours
 
 
 def sizes_of(concept: Concept) -> Sizes:
@@ -95,18 +118,34 @@ def _lines(protocol: Protocol) -> Iterator[str]:
         except IsvLensError as error:
             yield f"{experiment}: {error}"
     yield from _table(protocol, works, sizes)
+    if works and {*protocol.models} <= {*published.MODELS}:
+        yield _describe_hours(protocol, sizes)
     for kind in protocol.kinds:
         yield "\n" + describe_departures(kind, [experiment for experiment in works if experiment.kind == kind])
+
+
+def _describe_hours(protocol: Protocol, sizes: dict[str, Sizes]) -> str:
+    try:
+        hours = gpu_hours(protocol, sizes)
+    except IsvLensError as error:
+        return f"GPU-hours: unknown. {error}"
+    parts = (f"{kind} {forward:.0f} + {text:.0f}" for kind, (forward, text) in hours.items())
+    return (
+        f"GPU-hours, forward + generating: {'; '.join(parts)}; {sum(map(sum, hours.values())):.0f} in all.\n"
+        f"That is arithmetic, for {_PARAMETERS / 1e9:.0f}B parameters, {_HEADS} discriminative heads, "
+        f"{_FLOPS / 1e12:.0f} TFLOP/s and {_GENERATED_A_SECOND:,} generated tokens a second.\n"
+        "It counts every point, and none of what --race or another --method saves."
+    )
 
 
 def _table(protocol: Protocol, works: dict[Experiment, Work], sizes: dict[str, Sizes]) -> Iterator[str]:
     rows = []
     for experiment, work in works.items():
         n_validation, n_test = protocol.n_questions(experiment.kind, experiment.concept, *sizes[experiment.concept][1:])
-        counts = ["?" if n is None else f"{n:,}" for n in work]
+        counts = ["?" if n is None else f"{n:,}" for n in work[:3]]
         rows.append([*experiment.key, protocol.scorer(experiment.kind), f"{n_validation} + {n_test}", *counts])
     unknown = any(work.forward is None for work in works.values())
-    totals = [f"{sum(work[i] or 0 for work in works.values()):,}" for i in range(len(Work._fields))]
+    totals = [f"{sum(work[i] or 0 for work in works.values()):,}" for i in range(3)]
     totals[0] += " + ?" * unknown
     header = ["model", "concept", "experiment", "scorer", "questions", "forward", "generating", "judge calls"]
     yield "\n" + aligned(header, [*rows, ["total", "", "", "", "", *totals]])
@@ -116,6 +155,6 @@ def _table(protocol: Protocol, works: dict[Experiment, Work], sizes: dict[str, S
         "The fit, the backward passes and the keyless checks of generated text come on top."
     )
     if unknown:
-        yield f"?: up to {3 * len(protocol.mining('mining').grids(False)['alphas'])} for each discriminative head."
+        yield f"?: up to {len(protocol.mining('mining').grids(False)['alphas'])} for each discriminative head."
     if protocol.judged:
         yield describe_calls(sum(work.calls for work in works.values()), protocol)

@@ -11,7 +11,9 @@ from typing import Any, get_args
 from isv_lens.analyses.mining.config import Mine
 from isv_lens.analyses.options import JudgeOptions
 from isv_lens.analyses.steering.config import VALIDATION_QUESTIONS, Iti
+from isv_lens.core.cache import digest
 from isv_lens.core.errors import InputError, check_option
+from isv_lens.core.provenance import without_paths_in_command
 from isv_lens.core.sites import Shape
 from isv_lens.data import Concept, Setting
 from isv_lens.data.concept import is_known
@@ -24,7 +26,7 @@ from isv_lens.run.folder import safe_name
 ANY_SHAPE = Shape(1, sys.maxsize, 1)  # for grids, where the model is not known yet
 _EXAMPLE_HEADS = 128
 _CAPPED_IN_ITI = ("myopia", "wealth")  # App. D.1 searches on all the validation rows of the others
-_JUDGE_SETTINGS = ("judge_model", "judge_url", "rubric", "judge_tokens")
+_JUDGE_SETTINGS = ("judge_model", "judge_url", "judge_tokens")
 _CHANCE_AUC = 0.5  # the open-ended examples come from the top heads, however low their AUC
 
 
@@ -88,9 +90,12 @@ class Protocol:
         return "choice" if self.scorer(kind) == "choice" else "open-ended"
 
     def mining(self, kind: Kind) -> Mine:
-        """The paper selects by monotonicity and then by effect, with no least effect."""
+        """The paper selects by monotonicity and then by effect, with no least effect.
+
+        So it needs no random directions, and it takes spoof scores only for the selected heads, on test.
+        """
         alphas = self.options.mining_alphas if kind == "mining" else None
-        return Mine(alphas=alphas, min_effect=0.0, scorer=self.scorer(kind))
+        return Mine(alphas=alphas, min_effect=0.0, extras=False, race=self.options.race, scorer=self.scorer(kind))
 
     def search(self) -> Iti:
         options = self.options
@@ -123,14 +128,23 @@ class Protocol:
         shared: dict[str, Any] = {"scorer": self.scorer(kind), "max_questions": self.options.max_questions}
         shared |= {"seed": self.options.seed, "options": {k: v for k, v in self.changed.items() if k != "quantize"}}
         if kind in self.judged:
-            shared |= {name: getattr(self.options, name) for name in _JUDGE_SETTINGS}
+            shared |= {name: getattr(self.options, name) for name in _JUDGE_SETTINGS} | self._rubric
         if kind == "iti":
             ks, alphas = self.search().grid(ANY_SHAPE)
             return shared | {"ks": ks, "alphas": alphas, "method": self.search().method}
-        return shared | {
-            "top_k": self.most_heads(kind),
-            "alphas": self.mining(kind).grids(kind == "examples")["alphas"],
-        }
+        grids = self.mining(kind).grids(kind == "examples")
+        return shared | {"top_k": self.most_heads(kind), "alphas": grids["alphas"], "race": grids["race"]}
+
+    @property
+    def rubric_name(self) -> str | None:
+        """Without its path, since a reproduction's folder is made to be shared."""
+        return without_paths_in_command([str(self.options.rubric)]) if self.options.rubric else None
+
+    @property
+    def _rubric(self) -> dict[str, Any]:
+        """The contents tell two files of one name apart."""
+        file = Path(str(self.options.rubric)).expanduser()
+        return {"rubric": self.rubric_name, "rubric_hash": digest(file.read_bytes().hex()) if file.is_file() else None}
 
 
 def _named(

@@ -44,7 +44,10 @@ def reproduce(*, command: str | None = None, **options: Any) -> Reproduction:
         if "vectors" in folder.record():
             raise StorageError(f"{folder} holds a single run, and not a reproduction. Choose another --out.")
         for kind in protocol.kinds:
-            folder.check(f"reproduce {kind}", protocol.settings(kind))
+            section, settings = f"reproduce {kind}", protocol.settings(kind)
+            if folder.record().get(section, {}).get("rubric") == str(protocol.options.rubric):
+                del settings["rubric"]  # format 1 kept its path, as typed
+            folder.check(section, settings)
         runner = _Runner(protocol, folder, protocol.experiments())
         runner.read_concepts()
         runner.try_judge()

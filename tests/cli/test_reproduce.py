@@ -19,10 +19,12 @@ from isv_lens.models import planning
 from isv_lens.paper import tables
 from isv_lens.paper.config import ReproduceOptions
 from isv_lens.paper.departures import with_departures
+from isv_lens.paper.estimate import gpu_hours
 from isv_lens.paper.experiments import Departure
 from isv_lens.paper.protocol import Protocol
 from isv_lens.run import loader
 from isv_lens.scoring import choice
+from isv_lens.scoring.judge.rubric import BUILT_IN
 from tests.plots.browser import needs_chromium, opened
 from tests.support import constructed
 from tests.support.judge_server import JudgeServer, error
@@ -75,6 +77,7 @@ def test_a_pair_gives_what_mine_and_iti_give_and_resumes_with_no_work(reproduce,
     )
     mined, columns = pd.read_csv("alone/mine.csv").query("split == 'test'"), ["head", "kind", "s_mono", "spoof"]
     assert pd.read_csv("out/figure4.csv")[columns].values.tolist() == mined[columns].values.tolist()
+    assert set(isv.Mining.load("out/first/signs/open-ended/mine").curves.direction) == {"mu"}
     assert ours.paper_score.isna().all()
     assert "ITI-RRF beats ITI in 2 of 2 comparisons" in done.out
     for what in ("model: first", "concept: signs", "scorer: likelihood", "ks: 4", "alphas: -0.2", "questions"):
@@ -209,6 +212,33 @@ def test_a_rubrics_path_reaches_neither_the_departures_nor_the_page():
     stored = Departure(what="rubrics", ours="/home/ada/tone.toml for every concept", paper="not stated")
     shown = tables.departures([experiment.model_copy(update={"departures": (stored,)})])
     assert shown.rows == [["rubrics", "tone.toml for every concept", "not stated"]]
+
+
+def test_a_rubric_is_recorded_by_its_name_and_contents(reproduce, judged, tmp_path):
+    rubric = Path(shutil.copy(BUILT_IN["optimism"], tmp_path / "tone.toml"))
+    options = [*judged, "--rubric", rubric, "--experiments", "iti", "--ks", 4, "--iti-alphas", 20]
+    assert reproduce(*options).code == 0
+    record = Path("out/run.json")
+    assert json.loads(record.read_text())["reproduce iti"]["rubric"] == "tone.toml"
+    record.write_text(record.read_text().replace('"tone.toml"', json.dumps(str(rubric))))  # as format 1 has it
+    assert reproduce(*options).code == 0
+    assert str(tmp_path) not in record.read_text()
+    rubric.write_text(rubric.read_text() + "\n# changed")
+    assert "rubric_hash" in reproduce(*options).err
+
+
+def test_a_race_is_a_departure_and_never_the_default():
+    assert not protocol().mining("mining").race
+    raced = protocol(race=True)
+    assert (raced.settings("mining")["race"], raced.settings("examples")["race"]) == (True, False)
+    assert "race" in [row.what for row in with_departures(raced.experiments()[0], raced, (1, 1, 1)).departures]
+
+
+def test_the_hours_of_the_papers_grid_follow_from_its_counts():
+    sizes = {name: CATALOG[name].sizes for name in protocol().concepts}
+    n_validation, n_test = (sum(split[i] for split in sizes.values()) for i in (1, 2))
+    questions = 300 * 43 * n_validation + 2 * (6 * 43 + 1) * n_test
+    assert gpu_hours(protocol(), sizes)["mining"] == pytest.approx((questions * 80 * 30e9 / 100e12 / 3600, 0))
 
 
 def test_only_the_papers_own_models_and_concepts_take_its_names():
