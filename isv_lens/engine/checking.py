@@ -14,6 +14,7 @@ from isv_lens.core.errors import InputError, NumericalError, SlowRouteWarning, f
 from isv_lens.core.sites import Input, Kind, Point
 from isv_lens.engine.budget import token_budget
 from isv_lens.engine.guards import check_finite, out_of_memory, running
+from isv_lens.engine.hooked_route import HookedRoute, can_pack
 from isv_lens.engine.model_copy import model_state
 from isv_lens.engine.packing import pack
 from isv_lens.engine.passes import Pass
@@ -44,7 +45,9 @@ def choose_route(lm: ModelAdapter, texts: Sequence[Text], kind: Kind | Input = "
     plain, tokens = PaddedRoute(lm), max((text.tokens for text in texts), key=len)
 
     def build() -> Route:
-        return PackedRoute(lm) if lm.hugging_face else PaddedRoute(lm, resumes=True)
+        if lm.hugging_face:
+            return PackedRoute(lm)
+        return HookedRoute(lm) if can_pack(lm) else PaddedRoute(lm, resumes=True)
 
     def check(route: Route) -> bool:
         short = [_trial(way, tokens[:SHORT], kind, copies=2) for way in (route, plain)]
@@ -53,7 +56,8 @@ def choose_route(lm: ModelAdapter, texts: Sequence[Text], kind: Kind | Input = "
             return False
         if len(tokens) <= SHORT or not route.packs:  # only packing replaces the model's attention
             return True
-        long = [_trial(way, tokens, kind, copies=1)[0] for way in (route, PackedRoute(lm, packs=False))]
+        unpacked = PackedRoute(lm, packs=False) if lm.hugging_face else plain
+        long = [_trial(way, tokens, kind, copies=1)[0] for way in (route, unpacked)]
         check_finite(long[1], lm)
         return agree(long[0], long[1], lm.dtype)
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from isv_lens.core.interventions import Readout, Steering, inner_products
 from isv_lens.engine.contrasts import Target
 from isv_lens.engine.packing import Batch
-from isv_lens.engine.passes import Pass
-from isv_lens.engine.routes import NO_HOOKS, Hooks
+from isv_lens.engine.passes import Output, Pass
+from isv_lens.engine.routes import Hooks
 
 _LOGIT_ROWS = 64
 
@@ -46,16 +46,15 @@ class Targets:
 
 
 def read(
-    step: Pass,
-    steerings: Sequence[Steering],
-    readout: Readout,
-    positions: Sequence[Sequence[int]] | None = None,
-    edits: Hooks = NO_HOOKS,
+    step: Pass, steerings: Sequence[Steering], readout: Readout, positions: Sequence[Sequence[int]] | None = None
 ) -> Float[Tensor, "steering text site *d_head"]:
-    """The readout under each steering. With `positions` for each text, each of those gets a row.
+    """The readout under each steering. With `positions` for each text, each of those gets a row."""
+    output = step.run(step.steer(steerings), reads_for(step, readout, positions), copies=len(steerings))
+    return values_of(step, readout, output)
 
-    `edits` are for what a steering cannot say, at points that none of them touches.
-    """
+
+def reads_for(step: Pass, readout: Readout, positions: Sequence[Sequence[int]] | None = None) -> Hooks:
+    """What a pass has to keep, for `values_of`."""
     batch, weights = step.batch, None
     if positions is not None:
         tokens = [path[n] for i, path in zip(batch.texts, batch.paths, strict=True) for n in positions[i]]
@@ -67,11 +66,14 @@ def read(
         tokens = [path[-1 if readout.positions == "last" else readout.positions] for path in batch.paths]
     pick = step.pick(batch.index(tokens))
     keep = pick if weights is None else lambda z: torch.einsum("ta,cahd->cthd", weights, pick(z))
-    points = {site.point: keep for site in readout.sites}
-    reads = step.run({**step.steer(steerings), **edits}, points, copies=len(steerings)).reads
-    z = torch.cat(list(reads.values()), dim=2)
-    first = {point.layer: i * z.shape[2] // len(reads) for i, point in enumerate(reads)}
-    z = z[:, :, batch.index([first[layer] + head for layer, head in readout.sites])]
+    return {site.point: keep for site in readout.sites}
+
+
+def values_of(step: Pass, readout: Readout, output: Output) -> Float[Tensor, "copy text site *d_head"]:
+    points = sorted({site.point for site in readout.sites})
+    z = torch.cat([output.reads[point] for point in points], dim=2)
+    first = {point.layer: i * z.shape[2] // len(points) for i, point in enumerate(points)}
+    z = z[:, :, step.batch.index([first[layer] + head for layer, head in readout.sites])]
     return z if readout.directions is None else inner_products(z, readout.directions)
 
 

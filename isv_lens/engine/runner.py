@@ -86,10 +86,23 @@ class BatchRunner:
         The residual at `layer`, which must not lie above a site, is kept for the passes that follow.
         `positions` names several tokens in each text, and then each gets a row, text after text.
         """
-        self.use([readout.sites[0].kind])
-        for members, values in self.each(layer, lambda step: measurements.read(step, [()], readout, positions)):
-            check_finite(values, self.lm)
-            yield members, values[0]
+        return ((members, values) for members, (values,) in self.streams([readout], layer, positions))
+
+    def streams(
+        self, readouts: Sequence[Readout], layer: int = 0, positions: Sequence[Sequence[int]] | None = None
+    ) -> Iterator[tuple[list[int], list[Float[Tensor, "text site *d_head"]]]]:
+        """As `stream`, for several readouts in one pass. Those of one kind must read the same tokens."""
+
+        def work(step: Pass) -> list[Tensor]:
+            reads = [measurements.reads_for(step, readout, positions) for readout in readouts]
+            output = step.run(reads={point: keep for some in reads for point, keep in some.items()})
+            return [measurements.values_of(step, readout, output)[0] for readout in readouts]
+
+        self.use(readout.sites[0].kind for readout in readouts)
+        for members, values in self.each(layer, work):
+            for value in values:
+                check_finite(value, self.lm)
+            yield members, values
 
     def gather(
         self, layer: int, work: Callable[[Pass], Tensor], advance: Callable[[int], object] = int

@@ -95,7 +95,7 @@ def test_the_tuned_route_reads_predicts_and_generates_with_a_steering_in_each_ro
     texts = [Chat(lm).encode(question, answer) for question in llama.questions[:2] for answer in ("It is.", "No.")]
     runner = BatchRunner(lm, texts)
     read, predicted = runner.read(Readout((isv.Resid(3),)), steerings), runner.predict(steerings)
-    assert runner.route.packs or not lm.hugging_face
+    assert runner.route.packs
     requests = [Request(text.prompt, steering) for steering in steerings for text in texts[::2]]
     answers = iter(decode(lm, requests, Sampling(4)))
     for i, recipe in enumerate(recipes):

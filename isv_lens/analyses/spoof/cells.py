@@ -57,7 +57,8 @@ def _read_each(
             ).to(z)
             return z
 
-        return measurements.read(step, [()], readout, edits={unit.site.point: steer})
+        output = step.run({unit.site.point: steer}, measurements.reads_for(step, readout))
+        return measurements.values_of(step, readout, output)
 
     runner.use([unit.site.kind])
     # Texts may share a token only if they are steered alike.

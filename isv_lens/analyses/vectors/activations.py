@@ -14,7 +14,7 @@ from torch import Tensor
 from isv_lens.core.errors import DataError
 from isv_lens.core.interventions import Readout
 from isv_lens.core.provenance import Provenance
-from isv_lens.core.sites import Site
+from isv_lens.core.sites import Kind, Site
 from isv_lens.data import Example, Row, examples
 from isv_lens.engine import BatchRunner
 from isv_lens.models.adapter import ModelAdapter
@@ -60,7 +60,12 @@ class Activations:
         return self.lm.grid(self.source.site).all_heads()
 
     def stream(self) -> Iterator[tuple[list[int], Float[Tensor, "example site width"]]]:
-        return BatchRunner(self.lm, self.texts, self.batch_tokens).stream(Readout(self.sites, self.source.read))
+        return ((members, z) for members, (z,) in self.streams([self.source.site]))
+
+    def streams(self, kinds: Sequence[Kind]) -> Iterator[tuple[list[int], list[Float[Tensor, "example site width"]]]]:
+        """Every site of each of `kinds`, from one pass."""
+        readouts = [Readout(self.lm.grid(kind).all_heads(), self.source.read) for kind in kinds]
+        return BatchRunner(self.lm, self.texts, self.batch_tokens).streams(readouts)
 
     def sides(self) -> Iterator[tuple[Float[np.ndarray, "positive width"], Float[np.ndarray, "negative width"]]]:
         """Both sides of each site in turn. Unlike `stream`, this holds every example's activations on the host."""

@@ -56,9 +56,7 @@ def fit_vectors(
     source = describe_fit(lm, concept, setting, site, direction, read, template_args, seed)
     if not (isinstance(direction, str) or callable(direction)):  # checked before any pass is spent
         direction = directions.given_directions(direction, lm.grid(site))
-    reader_source = source.model_copy(update={"site": "head", "direction": "mean"})
-    readers = None if source == reader_source else fit(lm, concept, reader_source, "mean", None, batch_tokens, progress)
-    return fit(lm, concept, source, direction, readers, batch_tokens, progress)
+    return fit(lm, concept, source, direction, None, batch_tokens, progress)
 
 
 def describe_fit(
@@ -100,56 +98,70 @@ def fit(
     batch_tokens: int | None,
     progress: bool,
 ) -> Vectors:
-    shape = lm.grid(source.site)
+    """Without `readers`, any that are needed are fitted too, from the same passes."""
+    reader_source = source.model_copy(update={"site": "head", "direction": "mean"})
+    sources = [reader_source] * (readers is None and source != reader_source) + [source]
+    kinds = [each.site for each in sources]
     train, validation = (Activations.of(lm, rows, source, batch_tokens) for rows in (concept.train, concept.validation))
     with (
         progress_bar("Fitting vectors", len(train.texts) + len(validation.texts), progress) as bar,
         torch.autocast(lm.device.type, enabled=False),  # half precision would drown the differences of means
     ):
-        mu = _directions(train, direction, bar.update).to(lm.device)
-        projections = torch.empty(len(validation.texts), *mu.shape[:2])
-        for members, z in validation.stream():
-            projections[members] = torch.einsum("tsd,fsd->tfs", z, mu).cpu()
+        mus = [mu.to(lm.device) for mu in _directions(train, direction, kinds[:-1], bar.update)]
+        projections = [torch.empty(len(validation.texts), *mu.shape[:2]) for mu in mus]
+        for members, activations in validation.streams(kinds):
+            for projected, z, mu in zip(projections, activations, mus, strict=True):
+                projected[members] = torch.einsum("tsd,fsd->tfs", z, mu).cpu()
             bar.update(len(members))
 
-    mu, projections = mu.cpu().view(-1, *shape.size), projections.unflatten(-1, shape[:2])
-    refit_auc = torch.empty(len(mu) - 1, *shape[:2], dtype=torch.float64)
-    for i, refit in enumerate(projections[:, 1:].unbind(1)):
-        refit_auc[i] = torch.from_numpy(stats.auc(refit.numpy(), validation.positive))
     positive = torch.from_numpy(validation.positive)
     seen = stem_hashes(row.stem for row in concept.train + concept.validation)
-    return Vectors(mu[0].clone(), projections[:, 0].clone(), positive, mu[1:].clone(), refit_auc, source, readers, seen)
+    for each, mu, projected in zip(sources, mus, projections, strict=True):
+        shape = lm.grid(each.site)
+        mu, projected = mu.cpu().view(-1, *shape.size), projected.unflatten(-1, shape[:2])
+        refit_auc = torch.empty(len(mu) - 1, *shape[:2], dtype=torch.float64)
+        for i, refit in enumerate(projected[:, 1:].unbind(1)):
+            refit_auc[i] = torch.from_numpy(stats.auc(refit.numpy(), validation.positive))
+        fitted = mu[0].clone(), projected[:, 0].clone(), positive, mu[1:].clone(), refit_auc
+        readers = vectors = Vectors(*fitted, each, readers, seen)
+    return vectors
 
 
 def _directions(
-    train: Activations, direction: str | Estimator | Tensor, advance: Callable[[int], object]
-) -> Float[Tensor, "fit site width"]:
-    """The fit on all of train comes first. Only the mean difference has refits: running sums give them at no cost."""
-    if isinstance(direction, Tensor):
-        vectors = list(direction.flatten(0, 1))
-    elif direction in ("mean", "random"):
-        mu = _mean_differences(train, advance)
-        if direction == "mean":
-            return mu
-        draw = partial(directions.random_direction, seed=train.source.seed, stream=1)
-        return torch.stack(list(map(draw, train.sites, mu[0].cpu())))[None]
-    else:
-        vectors = list(directions.estimate(direction, train))
-    advance(len(train.texts))
-    return torch.stack(vectors)[None]
+    train: Activations, direction: str | Estimator | Tensor, before: Sequence[Kind], advance: Callable[[int], object]
+) -> list[Float[Tensor, "fit site width"]]:
+    """The mean differences at the kinds of site in `before`, and then `direction`.
+
+    The fit on all of train comes first. Only the mean difference has refits: running sums give them at no cost.
+    """
+    if isinstance(direction, str) and direction in ("mean", "random"):
+        mus = _mean_differences(train, [*before, train.source.site], advance)
+        if direction == "random":
+            draw = partial(directions.random_direction, seed=train.source.seed, stream=1)
+            mus[-1] = torch.stack(list(map(draw, train.sites, mus[-1][0].cpu())))[None]
+        return mus
+    vectors = direction.flatten(0, 1) if isinstance(direction, Tensor) else directions.estimate(direction, train)
+    given = torch.stack(list(vectors))[None]
+    if not before:
+        advance(len(train.texts))
+        return [given]
+    return [*_mean_differences(train, before, advance), given]
 
 
-def _mean_differences(train: Activations, advance: Callable[[int], object]) -> Float[Tensor, "fit site width"]:
+def _mean_differences(
+    train: Activations, kinds: Sequence[Kind], advance: Callable[[int], object]
+) -> list[Float[Tensor, "fit site width"]]:
     weights = torch.from_numpy(_mean_difference_weights(train.examples, train.source.seed))
     weights = weights.to(train.lm.device, torch.float32)
-    mu = weights.new_zeros(len(weights), len(train.sites), train.lm.grid(train.source.site).d_head)
-    origin = None
-    for members, z in train.stream():
+    mus = [weights.new_zeros(len(weights), *train.lm.grid(kind).size).flatten(1, 2) for kind in kinds]
+    origins: list[Tensor] = []
+    for members, activations in train.streams(kinds):
         # The weights sum to zero, so any origin will do. One near the data keeps fp32 from cancelling.
-        origin = z[0].clone() if origin is None else origin
-        mu += torch.einsum("ft,tsd->fsd", weights[:, members], z - origin)
+        origins = origins or [z[0].clone() for z in activations]
+        for mu, z, origin in zip(mus, activations, origins, strict=True):
+            mu += torch.einsum("ft,tsd->fsd", weights[:, members], z - origin)
         advance(len(members))
-    return mu
+    return mus
 
 
 def _mean_difference_weights(train: Sequence[Example], seed: int) -> Float[np.ndarray, "fit example"]:
