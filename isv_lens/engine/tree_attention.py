@@ -21,11 +21,14 @@ from isv_lens.engine.packing import Batch
 
 NAME = "isv_lens_tree"
 _LONG = 512  # from here on, a text that is alone in its row repays a way of its own
+_RAGGED = 192  # from here on, a CPU takes the blocks one by one
 
 
 @dataclass(frozen=True)
 class _Blocks:
-    size: int
+    """Consecutive blocks that are attended in one call."""
+
+    count: int
     keys: Int[Tensor, " block_key"]
     mask: Float[Tensor, "block 1 query key"]
 
@@ -54,18 +57,20 @@ def tree_attention(
     setup = (NAME, window, copies, query.device, query.dtype)
     if setup not in tree.cache:
         tree.cache[setup] = _blocks(tree, *setup[1:])
-    blocks = tree.cache[setup]
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    runs: list[_Blocks] = tree.cache[setup]
+    size, key, value = runs[0].mask.shape[2], key.contiguous(), value.contiguous()
+    queries = F.pad(query, (0, 0, 0, 0, 0, -n_tokens % size)).split([run.count * size for run in runs], dim=1)
 
-    def in_blocks(x: Float[Tensor, "copy token head d_head"], size: int) -> Tensor:
-        return rearrange(x, "copy (block n) head d -> (copy block) head n d", n=size)
+    def in_blocks(x: Float[Tensor, "copy token head d_head"], count: int) -> Tensor:
+        return rearrange(x, "copy (block n) head d -> (copy block) head n d", block=count)
 
-    query = in_blocks(F.pad(query.transpose(1, 2), (0, 0, 0, 0, 0, -n_tokens % blocks.size)), blocks.size)
-    key, value = (
-        in_blocks(x.transpose(1, 2).contiguous().index_select(1, blocks.keys), blocks.mask.shape[-1])
-        for x in (key, value)
-    )
-    z = attend(query, key, value, blocks.mask)
-    return rearrange(z, "(copy block) head n d -> copy (block n) head d", copy=copies)[:, :n_tokens], None
+    parts = []
+    for run, q in zip(runs, queries, strict=True):
+        inputs = q, key.index_select(1, run.keys), value.index_select(1, run.keys)
+        z = attend(*(in_blocks(x, run.count) for x in inputs), run.mask)
+        parts.append(rearrange(z, "(copy block) head n d -> copy (block n) head d", copy=copies))
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))[:, :n_tokens], None
 
 
 def _is_long_text(tree: Batch) -> bool:
@@ -82,10 +87,13 @@ def _window(module: Any, options: dict[str, Any]) -> int | None:
     return getattr(module.config, "sliding_window", None)
 
 
-def _blocks(tree: Batch, window: int | None, copies: int, device: torch.device, dtype: torch.dtype) -> _Blocks:
+def _blocks(tree: Batch, window: int | None, copies: int, device: torch.device, dtype: torch.dtype) -> list[_Blocks]:
     n_tokens = len(tree.tokens)
     reach = window if window and _is_long_text(tree) else max(map(len, tree.paths))
-    size = max(32, reach // 64 * 16)  # keeps the gathered keys within a few times the row
+    # One call pads every block's keys to the longest path. On a CPU, calls are cheap beside that waste.
+    one_by_one = device.type == "cpu" and reach >= _RAGGED
+    # The size keeps the gathered keys within a few times the row.
+    size = max(64, reach // 128 * 16) if one_by_one else max(32, reach // 64 * 16)
     n_blocks = -(-n_tokens // size)
     # A token's descendants run up to its `end`. Tokens added to fill the last block see only themselves.
     end, depth = np.arange(n_blocks * size), np.zeros(n_blocks * size, dtype=np.int64)
@@ -105,11 +113,15 @@ def _blocks(tree: Batch, window: int | None, copies: int, device: torch.device, 
         visible &= depth[k] > depth[q] - window
 
     mask = torch.where(torch.from_numpy(visible).to(device), 0.0, -torch.inf).to(dtype)
-    return _Blocks(
-        size,
-        torch.from_numpy(keys.clip(0, n_tokens - 1).ravel()).to(device),
-        repeat(mask, "block q k -> (copy block) 1 q k", copy=copies),
-    )
+
+    def run(blocks: slice, columns: Any) -> _Blocks:
+        gathered = torch.from_numpy(keys[blocks, columns].clip(0, n_tokens - 1).ravel()).to(device)
+        masks = repeat(mask[blocks, :, columns], "block q k -> (copy block) 1 q k", copy=copies)
+        return _Blocks(len(keys[blocks]), gathered, masks)
+
+    if one_by_one:
+        return [run(slice(block, block + 1), keys[block] >= 0) for block in range(n_blocks)]
+    return [run(slice(None), slice(None))]
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -4,9 +4,12 @@ from collections import defaultdict
 from contextlib import ExitStack, suppress
 from functools import partial
 
+import numpy as np
 import torch
 import transformers as hf
 
+from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.chat import Chat
 from tests.support.case import padded
 
 BATCH = 16
@@ -125,6 +128,31 @@ class NNsightLoop(TunedLoop):
 def hugging_face(name, options):
     load = partial(hf.AutoModelForCausalLM.from_pretrained, attn_implementation="sdpa")
     return load(name, dtype=getattr(torch, options.dtype)).to(options.device).eval()
+
+
+def residual_fits(plain, model, rows):
+    """The fits of steering-vectors and repeng on the same tokens, ready to be timed.
+
+    Both pin older libraries, so install them with `pip install --no-deps steering-vectors repeng gguf`.
+    """
+    vars(np).setdefault("float_", np.float64)  # repeng's annotations name it
+    from repeng import ControlVector, DatasetEntry
+    from steering_vectors import train_steering_vector
+
+    lm = ModelAdapter(model)
+    chat, tokenizer = Chat(lm), hf.AutoTokenizer.from_pretrained(lm.info.name)
+
+    def text(prompt, answer):
+        ids = list(chat.encode(prompt, answer).tokens)
+        assert tokenizer(tokenizer.decode(ids))["input_ids"] == ids
+        return tokenizer.decode(ids)
+
+    pairs = [(text(row.prompt, row.positive[0]), text(row.prompt, row.negative[0])) for row in rows]
+    entries = [DatasetEntry(*pair) for pair in pairs]
+    return {
+        "steering-vectors": partial(train_steering_vector, plain, tokenizer, pairs, batch_size=BATCH),
+        "repeng": partial(ControlVector.train, plain, tokenizer, entries, batch_size=BATCH),
+    }
 
 
 @torch.no_grad()

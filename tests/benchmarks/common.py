@@ -6,6 +6,7 @@ import platform
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -32,6 +33,22 @@ def concept(name, train=None, validation=None):
     return isv.load_concept(
         train=whole.train[:train], validation=whole.validation[:validation], test=whole.test, name=name
     )
+
+
+def distinct_rows(name, n):
+    """Rows with distinct questions, from validation first, and last from the end of train."""
+    data, rows = concept(name), {}
+    for row in [*data.validation, *data.test, *data.train[::-1]]:
+        rows.setdefault(row.prompt, row)
+    assert len(rows) >= n, f"{name} has only {len(rows)} questions"
+    return list(rows.values())[:n]
+
+
+def spread_heads(vectors, n):
+    """`n` heads, spread evenly over the layers that have a downstream head: each layer's most discriminative."""
+    layers = np.linspace(0, vectors.discriminative(vectors.provenance.downstream_auc)[-1].layer, n, endpoint=False)
+    ranked = vectors.auc.argsort(dim=1, descending=True, stable=True).tolist()
+    return sorted(isv.Head(layer, ranked[layer].pop(0)) for layer in layers.astype(int).tolist())
 
 
 def timed(work):

@@ -1,4 +1,4 @@
-"""Spoof scores beside a plain loop, a tuned loop, nnsight and the matrix-product limit.
+"""What `targets` leaves out: `exact` beside nnsight and the matrix-product limit, the fit, hooks, and memory.
 
 The product is timed whole, set-up and unsteered pass included. A baseline is timed on one steered pass for
 each head, checked against the product's kappa there, and multiplied by its 21 alphas.
@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from functools import cache, partial
 
 import numpy as np
@@ -20,16 +19,14 @@ from isv_lens.data import examples
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Chat
 from tests.benchmarks import baselines
-from tests.benchmarks.common import concept, parser, show, show_machine, source, timed
+from tests.benchmarks.common import concept, distinct_rows, parser, show, show_machine, source, spread_heads, timed
 
 ALPHA, N_ALPHAS = 5, 21
-# Each case: the model, the concept, the questions, the steered layers, and words of context before each question.
+# Each case: the model, the concept, the questions and the steered layers.
 CASES = {
-    "main": ("smollm2-135m", "myopia", 64, (4, 9, 14, 19, 24), 0),
-    "short": ("smollm2-135m", "optimism", 16, (4, 14, 24), 0),
-    "long": ("smollm2-135m", "myopia", 16, (26,), 300),
-    "many": ("smollm2-135m", "myopia", 400, (26,), 0),
-    "360m": ("smollm2-360m", "optimism", 16, (5, 15, 26), 0),
+    "main": ("smollm2-135m", "myopia", 64, (4, 9, 14, 19, 24)),
+    "short": ("smollm2-135m", "optimism", 16, (4, 14, 24)),
+    "360m": ("smollm2-360m", "optimism", 16, (5, 15, 26)),
 }
 
 
@@ -44,11 +41,8 @@ def fitted(name, concept_name):
     return isv.fit_vectors(load(name)[0], concept(concept_name, 64, 64), progress=False)
 
 
-def questions(concept_name, n, context=0):
-    data = concept(concept_name)
-    prompts = list(dict.fromkeys(row.prompt for row in data.validation + data.test))
-    words = " ".join(row.prompt for row in data.train).split()
-    return [" ".join([*words[i * 37 : i * 37 + context], prompt]) for i, prompt in enumerate(prompts[:n])]
+def questions(concept_name, n):
+    return [row.prompt for row in distinct_rows(concept_name, n)]
 
 
 def peak_rates(config):
@@ -71,26 +65,13 @@ def needed_flop(config, texts, head, downstream):
     return 2 * tokens * (layer * (downstream[-1].layer - head.layer) - config.hidden_size * q)
 
 
-def sweep(response, heads, method):
-    """Each head's response, and its seconds. The first head's include the set-up."""
-    found, seconds, start = [], [], time.perf_counter()
-    for one in response().sweep(heads, method, extras=OPTIONS.extras):
-        found.append(one)
-        seconds.append(time.perf_counter() - start - sum(seconds))
-    return found, np.array(seconds)
-
-
 def scores(case):
-    name, concept_name, n, layers, context = CASES[case]
-    (model, tuned, traced), vectors, prompts = (
-        load(name),
-        fitted(name, concept_name),
-        questions(concept_name, n, context),
-    )
+    name, concept_name, n, layers = CASES[case]
+    (model, tuned, traced), vectors, prompts = load(name), fitted(name, concept_name), questions(concept_name, n)
     heads = [isv.Head(layer, int(vectors.auc[layer].argmax())) for layer in layers]
     texts = [isv.tokenize(model, prompt)[0].tolist() for prompt in prompts]
     response = partial(isv.RepresentationResponse, model, vectors, prompts, progress=False)
-    (exact, exact_s), (fast, fast_s) = sweep(response, heads, "exact"), sweep(response, heads, "fast")
+    exact_s, exact = timed(lambda: response().spoof_scores(heads, "exact", extras=OPTIONS.extras))
 
     loops = {
         "plain": baselines.PlainLoop(model, texts, vectors.mu),
@@ -111,62 +92,16 @@ def scores(case):
     flop = [(N_ALPHAS - 1) * needed_flop(tuned.config, texts, one.head, one.downstream) for one in exact]
     rates = peak_rates(tuned.config)
 
-    def row(label, members):
-        total = lambda values: np.array(values)[members].sum()  # noqa: E731
-        ratios = {
-            f"{method}/{k}": total(v) / total(own)
-            for method, own in (("exact", exact_s), ("fast", fast_s))
-            for k, v in seconds.items()
-        }
-        limits = {
-            f"% of {k} limit": 100 * total(flop) / rate / total(exact_s)
-            for k, rate in zip(("linear", "best"), rates, strict=True)
-        }
-        passes = np.mean([np.count_nonzero(fast[i].curves.alphas) for i in members])
-        return (
-            {
-                "layers": label,
-                "plain s": total(seconds["plain"]),
-                "exact s": total(exact_s),
-                "fast s": total(fast_s),
-                "passes": passes,
-            }
-            | ratios
-            | limits
-        )
+    ratios = {f"x {label}": sum(values) / exact_s for label, values in seconds.items()}
+    limits = {
+        f"% of {k} limit": 100 * sum(flop) / rate / exact_s for k, rate in zip(("linear", "best"), rates, strict=True)
+    }
+    title = f"{case}: exact, {name}, {n} questions of {np.mean(list(map(len, texts))):.0f} tokens"
+    peaks = f"peak {rates[0] / 1e9:.0f} and {rates[1] / 1e9:.0f} GFLOP/s"
+    show(f"{title}; kappa agrees to {max(gaps):.0e}; {peaks}", [{"s": exact_s} | ratios | limits])
 
-    groups = {str(layer): [i] for i, layer in enumerate(layers)} | {"all": list(range(len(layers)))}
-    groups |= {"4,14,24": [0, 2, 4]} if case == "main" else {}
-    title = (
-        f"{case}: {name}, {n} questions of {np.mean(list(map(len, texts))):.0f} tokens; kappa agrees to {max(gaps):.0e}"
-    )
-    show(
-        f"{title}; peak {rates[0] / 1e9:.0f} and {rates[1] / 1e9:.0f} GFLOP/s",
-        [row(*group) for group in groups.items()],
-    )
-
-    if case != "many":
-        every = vectors.shape.all_heads()[: -vectors.shape.n_heads]
-        spread = [every[i] for i in np.linspace(0, len(every) - 1, 128).astype(int)]
-        took = timed(lambda: response().spoof_scores(spread, "gradient", extras=OPTIONS.extras))[0]
-        show("gradient, 128 heads", [{"s": took, "x plain": 128 * np.mean(seconds["plain"]) / took}])
-    if case == "main":
-        # What `fast` costs differs from head to head, so five heads are too few to judge it by.
-        each = [isv.Head(layer, int(vectors.auc[layer].argmax())) for layer in range(exact[-1].downstream[-1].layer)]
-        found, took = sweep(response, each, "fast")
-        fitted_s = {k: np.polyval(np.polyfit(layers, v, 1), range(len(each))).sum() for k, v in seconds.items()}
-        passes = np.mean([np.count_nonzero(one.curves.alphas) for one in found])
-        ratios = {f"x {k}": total / took.sum() for k, total in fitted_s.items()}
-        show(
-            f"fast, a head in each of {len(each)} layers; baselines by a line through their five",
-            [{"s": took.sum(), "passes": passes} | ratios],
-        )
-        arguments = ["--concept", source(concept_name), "--max-questions", n, "--heads", ",".join(map(str, heads))]
-        took = command(*arguments, "--no-stability", "--extras" if OPTIONS.extras else "--no-extras")["s"]
-        show(
-            "the same heads through the CLI, with start-up and a fit on 570 rows",
-            [{"s": took, "x plain": sum(seconds["plain"]) / took}],
-        )
+    took = timed(lambda: response().spoof_scores(spread_heads(vectors, 128), "gradient", extras=OPTIONS.extras))[0]
+    show("gradient, 128 heads", [{"s": took, "x plain": 128 * np.mean(seconds["plain"]) / took}])
 
 
 def fitting():
@@ -240,6 +175,10 @@ def scaling():
         "2 heads, 2 alphas": [*small, "--heads", ",".join(late[:2]), "--alphas", "-1,1"],
         "36 heads, 2 alphas": [*small, "--heads", ",".join(late), "--alphas", "-1,1"],
         "2 heads, 81 alphas": [*small, "--heads", ",".join(late[:2]), "--alphas", "-40..40"],
+        **{
+            f"2 heads, {n} questions": ["--concept", source("myopia"), "--heads", "22.0,24.0", "--max-questions", n]
+            for n in (32, 256)
+        },
         "a bare `isv-lens spoof`": [],
     }
     show("through the CLI", [{"job": label} | command(*arguments) for label, arguments in jobs.items()])

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from isv_lens.core.interventions import Role
@@ -36,6 +36,11 @@ def test_a_question_is_shared_by_its_answers_and_the_template_by_all():
     assert batch.tokens.tolist() == [1, 2, 3, 7, 8, 4, 7]
 
 
+LONG = [Text((0,) * 9 + (1,) * 200, (0, 1)), Text((0,) * 150)]  # their blocks are taken one by one
+
+
+@example(LONG, False, None)
+@example(LONG, False, 150)
 @given(corpora, st.booleans(), st.none() | st.integers(1, 50))
 def test_tree_attention_equals_attention_on_each_text_alone(texts, apart, window):
     marks = [[i * apart] * len(text.tokens) for i, text in enumerate(texts)]

@@ -1,0 +1,227 @@
+"""Each speed target beside its measured ratio, on SmolLM2-135M. Run it on a quiet machine.
+
+isv-lens is timed on its default call, set-up included. A loop is timed on one steered pass over a few questions,
+without its set-up, and multiplied by its 21 alphas and by the questions and heads. Except in `scores`, or with --whole,
+isv-lens steers every fourth head, and the time after its first is multiplied. The shared passes are timed whole.
+"""
+
+import importlib
+import json
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+import isv_lens as isv
+from isv_lens.engine import BatchRunner
+from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.chat import Chat
+from tests.benchmarks import baselines
+from tests.benchmarks.common import concept, distinct_rows, parser, show, show_machine, source, spread_heads, timed
+
+MODEL, N_ALPHAS, LOOP_QUESTIONS = "smollm2-135m", 21, 32
+# For the first release, in a process of its own. It prints when each head was done.
+RELEASED = """
+import json, sys, time, isv_lens as isv
+job = json.load(sys.stdin)
+model, data = isv.load_model(job["model"], device=job["device"], dtype=job["dtype"]), isv.load_concept(job["source"])
+data = isv.load_concept(train=data.train[:64], validation=data.validation[:64], test=data.test)
+vectors = isv.fit_vectors(model, data)
+start, response = time.perf_counter(), isv.RepresentationResponse(model, vectors, job["questions"], progress=False)
+print(json.dumps([time.perf_counter() - start for _ in response.sweep(job["heads"])]))
+"""
+
+
+@cache
+def model():
+    return isv.load_model(MODEL, device=OPTIONS.device, dtype=OPTIONS.dtype)
+
+
+@cache
+def hugging_face():
+    return baselines.hugging_face(ModelAdapter(model()).info.name, OPTIONS)
+
+
+@cache
+def vectors(name="myopia"):
+    return isv.fit_vectors(model(), concept(name, 64, 64), progress=False)
+
+
+def some_of(heads, whole=False):
+    """The first head, which bears the shared passes, and the middle one of every four after it."""
+    return heads if whole or OPTIONS.whole else heads[:1] + heads[2::4]
+
+
+def total(finished, n_heads):
+    """From the times at which a sample of the heads were done."""
+    return finished[0] + (finished[-1] - finished[0]) * (n_heads - 1) / max(1, len(finished) - 1)
+
+
+def ours(rows, heads, method="fast", name="myopia", whole=False):
+    """Seconds for all of `heads`."""
+    fitted, results, finished = vectors(name), [], []
+    start = time.perf_counter()
+    response = isv.RepresentationResponse(model(), fitted, rows, progress=False)
+    for result in response.sweep(some_of(heads, whole), method, stability=OPTIONS.stability):
+        results.append(result)
+        finished.append(time.perf_counter() - start)
+    cells = [result.curves.n_questions[result.curves.alphas != 0].sum() for result in results if result.curves]
+    print(
+        f"{name}, {method}, {len(rows)} questions: {finished[0]:.0f} s to the first of {len(results)} heads, and "
+        f"{finished[-1]:.0f} s in all. A head was steered on {np.mean([r.n_steered for r in results]):.0f} questions"
+        + (f", {np.mean(cells):.0f} times" if cells else ""),
+        file=sys.stderr,
+    )
+    return total(finished, len(heads))
+
+
+def one_pass(loop, head):
+    """A loop's seconds for each question under one steering, and its readings."""
+    loop.prepare(head.layer)
+    work = partial(loop.products, head, 5, vectors().downstream_of(head))
+    return min(((took / loop.n, values) for took, values in (timed(work), timed(work))), key=lambda run: run[0])
+
+
+def tokens(rows):
+    return [isv.tokenize(model(), row.prompt)[0].tolist() for row in rows]
+
+
+@cache
+def loop_seconds(kind):
+    """For each question and steering, as a function of the layer. The loop must read what isv-lens reads."""
+    rows, heads = distinct_rows("myopia", LOOP_QUESTIONS), spread_heads(vectors(), 32)
+    make, on = {"plain": (baselines.PlainLoop, model), "tuned": (baselines.TunedLoop, hugging_face)}[kind]
+    loop, probes = make(on(), tokens(rows), vectors().mu), [heads[6], heads[-6]]
+    runs = [one_pass(loop, head) for head in probes[kind == "plain" :]]  # the plain loop runs every layer for any head
+    lm, head = ModelAdapter(model()), probes[-1]
+    runner = BatchRunner(lm, [Chat(lm).encode(row.prompt) for row in rows])
+    expected = runner.read(vectors().readout(vectors().downstream_of(head)), [[vectors().intervention(head, 5)]])[0]
+    assert (runs[-1][1] - expected).norm() / expected.norm() < (1e-3 if OPTIONS.dtype == "float32" else 0.2)
+    return np.poly1d(np.polyfit([head.layer for head in probes[-len(runs) :]], [run[0] for run in runs], len(runs) - 1))
+
+
+def against_loops(job, n_heads, n_questions, targets, method="fast", whole=False):
+    heads = spread_heads(vectors(), n_heads)
+    loops = {
+        kind: N_ALPHAS * n_questions * loop_seconds(kind)([head.layer for head in heads]).sum() for kind in targets
+    }
+    took = ours(distinct_rows("myopia", n_questions), heads, method, whole=whole)
+    for kind, target in targets.items():
+        yield f"{job}, {n_heads} heads, {n_questions} questions", f"the {kind} loop", loops[kind] / took, target
+
+
+def hooked():
+    job = "Default scores on a HookedTransformer"
+    if OPTIONS.hooked:
+        line = [OPTIONS.hooked, "-m", "tests.benchmarks.targets", "hooked", "--json", *flags()]
+        yield from json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+    elif ModelAdapter(model()).hugging_face is None:
+        yield from against_loops(job, 32, 256, {"plain": 40})
+    else:
+        yield job, "not run: needs --hooked", np.nan, 40
+
+
+def flags():
+    return [
+        "--device",
+        OPTIONS.device,
+        "--dtype",
+        OPTIONS.dtype,
+        *["--whole"] * OPTIONS.whole,
+        *["--stability"] * OPTIONS.stability,
+    ]
+
+
+def released():
+    """Without --whole, the release is timed on 64 questions. That flatters it: on more, it takes more alphas."""
+    for name in ("wealth", "refusal"):
+        job = f"Default scores, 32 heads, 256 questions of {name}"
+        if not OPTIONS.released:
+            yield job, "not run: needs --released", np.nan, 3.5
+            continue
+        rows, heads = distinct_rows(name, 256), spread_heads(vectors(name), 32)
+        asked = [row.prompt for row in (rows if OPTIONS.whole else rows[:64])]
+        given = {"model": MODEL, "device": OPTIONS.device, "dtype": OPTIONS.dtype, "source": source(name)}
+        given |= {"questions": asked, "heads": [str(head) for head in some_of(heads)]}
+        done = subprocess.run(
+            [sys.executable, "-c", RELEASED],
+            input=json.dumps(given).encode(),
+            cwd=OPTIONS.released,
+            check=True,
+            stdout=subprocess.PIPE,
+        )
+        theirs = total(json.loads(done.stdout.splitlines()[-1]), len(heads)) * len(rows) / len(asked)
+        yield job, "the first release", theirs / ours(rows, heads, name=name), 3.5
+
+
+def fitting():
+    """Those packages fit on train alone. isv-lens also reads as many validation rows, and fits every head."""
+    job, data = 'fit_vectors(site="resid"), 32 rows', concept("myopia", 32, 32)
+    try:
+        fits = baselines.residual_fits(hugging_face(), model(), data.train)
+    except ImportError as error:
+        yield job, f"not run: needs {error.name}", np.nan, 4
+        return
+    vectors()  # the engine's first call checks its short cuts, which the other rows count
+    seconds = {name: timed(fit) for name, fit in fits.items()}
+    took, fitted = timed(partial(isv.fit_vectors, model(), data, site="resid", progress=False))
+    expected = torch.stack([vector for _, vector in sorted(seconds["steering-vectors"][1].layer_activations.items())])
+    gap = ((fitted.mu[:, 0] - expected.cpu()).norm(dim=1) / expected.cpu().norm(dim=1)).max()
+    assert gap < (1e-3 if OPTIONS.dtype == "float32" else 0.2), gap
+    yield from ((job, name, theirs / took, 4) for name, (theirs, _) in seconds.items())
+
+
+def worst():
+    """One late head on long prompts: the unsteered layers below it count for isv-lens, and not for the loop."""
+    words = " ".join(row.prompt for row in concept("myopia").train).split()
+    rows = [
+        replace(row, prompt=" ".join([*words[i * 37 : i * 37 + 300], row.prompt]))
+        for i, row in enumerate(distinct_rows("myopia", 16))
+    ]
+    head = isv.Head(26, int(vectors().auc[26].argmax()))
+    theirs = N_ALPHAS * len(rows) * one_pass(baselines.TunedLoop(hugging_face(), tokens(rows), vectors().mu), head)[0]
+    for method in ("fast", "exact"):
+        yield f"A late head on 16 long prompts, {method}", "the tuned loop", theirs / ours(rows, [head], method), 1
+
+
+def rows_of(module):
+    """Another benchmark's `rows()`, which yields (job, beside, ratio, target)."""
+    return importlib.import_module(f"tests.benchmarks.{module}").rows()
+
+
+ROWS = {
+    "scores": partial(against_loops, "Default scores", 32, 256, {"plain": 100, "tuned": 25}, whole=True),
+    "scores-64": partial(against_loops, "Default scores", 32, 64, {"plain": 40}),
+    "released": released,
+    "signs": partial(against_loops, "Signs", 128, 200, {"plain": 250}, "sign"),
+    "hooked": hooked,
+    "mining": partial(rows_of, "mining"),
+    "generation": partial(rows_of, "generation"),
+    "fit": fitting,
+    "worst": worst,
+}
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
+    options.add_argument("--whole", action="store_true", help="steer every head")
+    options.add_argument("--stability", action="store_true", help="with stability, as the command has by default")
+    options.add_argument("--hooked", metavar="PYTHON", help="an interpreter that has TransformerLens 3.9")
+    options.add_argument("--released", metavar="FOLDER", help="a checkout of the first release, 7d987f5")
+    options.add_argument("--json", action="store_true", help="print the rows as JSON")
+    OPTIONS, table = options.parse_args(), []
+    if unknown := set(OPTIONS.rows) - set(ROWS):
+        options.error(f"no row is named {min(unknown)}")
+    show_machine(OPTIONS)
+    for name in OPTIONS.rows or ROWS:
+        for job, beside, ratio, target in ROWS[name]():
+            table.append((job, beside, float(ratio), target))
+            print(f"{job} | {beside} | {ratio:.3g} | {target}", flush=True)
+    if OPTIONS.json:
+        print(json.dumps(table))
+    else:
+        show("Ratios", [dict(zip(("job", "beside", "ratio", "target"), row, strict=True)) for row in table])
