@@ -8,6 +8,7 @@ import torch
 from scipy.special import logit
 
 import isv_lens as isv
+from isv_lens.analyses.spoof.sweep import Sweep
 from isv_lens.core import stats
 from isv_lens.core.errors import DataError, InputError, MismatchError
 from isv_lens.data import examples
@@ -185,6 +186,20 @@ def test_refits_that_equal_the_fit_are_stable_even_where_the_gradient_has_anothe
     scores, limits = response.spoof_scores(heads, stability=True), response.spoof_scores(heads, "gradient")
     assert any(one.spoof * limit.spoof < 0 for one, limit in zip(scores, limits, strict=True))
     assert {one.stability for one in scores} == {1}
+
+
+@pytest.mark.parametrize("alphas", [[-99, 99], [40, 99]])
+def test_refits_are_steered_where_the_gradient_is_unlike_the_score(case, monkeypatch, alphas):
+    monkeypatch.setattr(Sweep.refit_scores_by_steering, "__defaults__", (8,))  # all the questions
+    few = replace(case.vectors, refit_mu=case.vectors.refit_mu[:6], refit_auc=case.vectors.refit_auc[:6])
+    response = isv.RepresentationResponse(case.model, few, case.questions, MIN_AUC, alphas=alphas)
+    scores = response.spoof_scores(few.shape.all_heads()[4:12], stability=True)
+    result = min((r for r in scores if r.spoof * r.near_zero < 0), key=lambda r: r.stability)
+    signs = []
+    for mu, auc in zip(few.refit_mu, few.refit_auc, strict=True):
+        downstream = [tuple(pair) for pair in (auc >= MIN_AUC).nonzero().tolist() if pair[0] > result.head.layer]
+        signs.append(np.sign(case.plain.spoof(mu, case.questions, tuple(result.head), downstream, alphas)))
+    assert result.stability == np.mean(np.array(signs) == np.sign(result.spoof)) < 1
 
 
 def test_a_downstream_head_that_does_not_vary_is_left_out_and_counted(case):

@@ -135,14 +135,3 @@ def gradient_interval(
         if (later := ratios[:, baseline.after(layer)]).size:
             scales[:, np.equal(layers, layer)] = later.mean(1, keepdims=True)
     return stats.scaled_interval(scores.mean(0), left_out, scales)
-
-
-def sign_stability(spoof: float, gradients: Float[np.ndarray, " fit"]) -> float:
-    """The share of refits in which a score keeps its sign. `gradients` starts with the fit itself.
-
-    A refit is taken to move the score as far as it moves the gradient. Comparing the gradients' own signs
-    would blame the refits wherever the small-alpha limit and the score disagree.
-    """
-    refitted = spoof + gradients[1:] - gradients[0]
-    defined = refitted[np.isfinite(refitted)]
-    return float(np.mean(np.sign(defined) == np.sign(spoof))) if len(defined) else np.nan

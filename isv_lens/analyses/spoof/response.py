@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from isv_lens.analyses.spoof.gradient import Answers, sign_stability
+from isv_lens.analyses.spoof.gradient import Answers
 from isv_lens.analyses.spoof.head_response import NEAR_ZERO, HeadResponse, Method
 from isv_lens.analyses.spoof.quadrature import rules_for
 from isv_lens.analyses.spoof.result import ScoreSettings, SpoofScores
+from isv_lens.analyses.spoof.stability import needs_steering, sign_stability
 from isv_lens.analyses.spoof.subsample import PILOT
 from isv_lens.analyses.spoof.sweep import Steered, Sweep
 from isv_lens.analyses.vectors.result import Vectors
@@ -134,19 +135,15 @@ class RepresentationResponse:
         gradients = dict(zip(ordered, columns.pop("gradients", ()), strict=False))
         if answers.texts:
             columns |= shared.within(answers=answers).map(sweep, Sweep.behaviour, [ordered])[0]
-        refits = self._refit_scores(shared, sweep, ordered) if stability else {}
         if method == "gradient":
             columns |= zip(("spoof", "ci_low", "ci_high"), [columns[name] for name in NEAR_ZERO], strict=True)
-            responses: Iterator[HeadResponse] = map(
-                HeadResponse.from_plain, ordered, shared.map(sweep, Sweep.blanks, [ordered])[0]
-            )
+            (blanks,) = shared.map(sweep, Sweep.blanks, [ordered])
+            bare: Iterator[HeadResponse] = map(HeadResponse.from_plain, ordered, blanks)
         else:
-            responses = self._by_steering(steered, Steered(sweep, method, gradients if predicts else {}), units)
-        for bare in responses:
-            response = replace(bare, **{name: values[ordered.index(bare.head)] for name, values in columns.items()})
-            if refits and response.downstream:
-                response = replace(response, stability=sign_stability(response.spoof, refits[response.head]))
-            yield response
+            bare = self._by_steering(steered, Steered(sweep, method, gradients if predicts else {}), units)
+        beside = {head: {name: values[i] for name, values in columns.items()} for i, head in enumerate(ordered)}
+        responses = (replace(response, **beside[response.head]) for response in bare)
+        yield from self._with_stability(shared, sweep, dict(units), responses) if stability else responses
 
     def collect(self, responses: Iterable[HeadResponse], method: Method) -> SpoofScores:
         """Responses from `sweep`, as a result that can be saved."""
@@ -223,10 +220,23 @@ class RepresentationResponse:
                 yield HeadResponse.from_plain(units[i][0], response)
                 bar.update(costs[i])
 
-    def _refit_scores(self, cache: Cache, sweep: Sweep, heads: Sequence[Site]) -> dict[Site, np.ndarray]:
-        fits = [(vectors.refit_mu, vectors.refit_auc) for vectors in (self.vectors, self.vectors.readers)]
-        (scores,) = cache.within(refits=fits).map(sweep, Sweep.refit_scores, [heads])
-        return dict(zip(heads, np.array(scores).T, strict=True))
+    def _with_stability(
+        self, cache: Cache, sweep: Sweep, alphas_of: Mapping[Site, np.ndarray], responses: Iterable[HeadResponse]
+    ) -> Iterator[HeadResponse]:
+        """Heads whose refits have to be steered come last, so that the workers are not held up for each."""
+        cache = cache.within(refits=[(side.refit_mu, side.refit_auc) for side in (self.vectors, self.vectors.readers)])
+        (scores,) = cache.map(sweep, Sweep.refit_scores, [list(alphas_of)])
+        gradients, waiting = dict(zip(alphas_of, np.array(scores).T, strict=True)), []
+        for response in responses:
+            if not response.downstream:
+                yield response
+            elif response.method != "gradient" and needs_steering(response.spoof, gradients[response.head]):
+                waiting.append(response)
+            else:
+                yield replace(response, stability=sign_stability(response.spoof, gradients[response.head]))
+        units = [(response.head, alphas_of[response.head]) for response in waiting]
+        for i, rough in cache.each(sweep, Sweep.refit_scores_by_steering, units):
+            yield replace(waiting[i], stability=sign_stability(waiting[i].spoof, np.array(rough)))
 
 
 def check_alphas(alphas: Iterable[float]) -> Float[np.ndarray, " alpha"]:

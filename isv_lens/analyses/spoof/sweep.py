@@ -21,6 +21,7 @@ from isv_lens.analyses.spoof.gradient import (
 from isv_lens.analyses.spoof.head_response import BEHAVIOUR, NEAR_ZERO, HeadResponse, Method
 from isv_lens.analyses.spoof.quadrature import rules_for
 from isv_lens.analyses.spoof.score import Sample
+from isv_lens.analyses.spoof.stability import Grids, steered_refits
 from isv_lens.analyses.spoof.subsample import shuffled
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import stats
@@ -32,7 +33,8 @@ from isv_lens.engine.routes import Residuals
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
 
-_STABILITY_QUESTIONS = 16
+# A refit is compared with the fit on the same questions, so a few serve.
+_STABILITY_QUESTIONS, _STEERED_QUESTIONS = 16, 4
 _MOST_BLOCKS = 32
 Columns = dict[str, Float[np.ndarray, " head"]]
 
@@ -82,12 +84,19 @@ class Sweep:
     @torch.inference_mode(False)
     def refit_scores(self, heads: Sequence[Site]) -> Float[np.ndarray, "fit head"]:
         """The gradient score under the fit and then each refit, each with its own vectors, AUCs and deviations."""
-        mu, read = (torch.cat([side.mu[None], side.refit_mu]) for side in (self.vectors, self.vectors.readers))
-        texts = [self.texts[i] for i in shuffled(self.texts)[:_STABILITY_QUESTIONS]]
+        (mu, read), texts = self._fits, self._first_texts(_STABILITY_QUESTIONS)
         runner = BatchRunner(self.lm, texts, self.batch_tokens, gradients=True, start=self._start)
         readings = [Reading(base, fit, 1 / base.deviation) for base, fit in zip(self._baselines, read, strict=True)]
         with progress_bar("Refitting for stability", len(texts), self.progress) as bar:
             return reading_slopes(runner, heads, mu, readings, bar.update).sum(0).mean(1)
+
+    def refit_scores_by_steering(
+        self, unit: tuple[Site, Float[np.ndarray, " alpha"]], n_questions: int = _STEERED_QUESTIONS
+    ) -> list[float]:
+        """As `refit_scores`, for one head, from the fewest alphas that stand for the set."""
+        (head, alphas), texts = unit, self._first_texts(n_questions)
+        runner, rule = BatchRunner(self.lm, texts, self.batch_tokens, start=self._start), rules_for(alphas, False)[0]
+        return list(steered_refits(runner, head, rule.weights, *self._fits, self._baselines))
 
     def blank(self, head: Site, method: Method) -> HeadResponse:
         baseline = self._baselines[0]
@@ -112,13 +121,22 @@ class Sweep:
     def _baselines(self) -> list[Baseline]:
         """The fit's and then any refit's, from the one unsteered pass."""
         readers, n = self.vectors.readers, None if self.with_refits else 1
-        mu, auc = torch.cat([readers.mu[None], readers.refit_mu]), torch.cat([readers.auc[None], readers.refit_auc])
+        mu, auc = self._fits[1], torch.cat([readers.auc[None], readers.refit_auc])
         return measure_baselines(self._runner, mu[:n], auc[:n] >= self.min_auc, self.first_layer)
 
     @cached_property
     def _n_shared(self) -> int:
         """The length of the opening that all the questions have: the template's, and any system prompt."""
         return n_common(*(text.tokens for text in self.texts))
+
+    @cached_property
+    def _fits(self) -> tuple[Grids, Grids]:
+        """The steered vectors and the readers, of the fit and then each refit."""
+        mu, read = (torch.cat([side.mu[None], side.refit_mu]) for side in (self.vectors, self.vectors.readers))
+        return mu, read
+
+    def _first_texts(self, n: int) -> list[Text]:
+        return [self.texts[i] for i in shuffled(self.texts)[:n]]
 
     def _by_block(self, texts: Sequence[Text], groups: Any) -> BatchRunner:
         """Only a block shares the opening: a shared token mixes its texts' slopes, which an interval needs apart."""
