@@ -16,6 +16,7 @@ nav:
   - hooks.md
   - data.md
   - models.md
+  - explain.md
   - mining.md
   - iti.md
   - judge.md

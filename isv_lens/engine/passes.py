@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -79,6 +79,20 @@ class Pass:
             if metric is not None:
                 output.gradients = _gradients(list(metric(output)), taps)
         return output
+
+    def advanced(self, layer: int, edits: Hooks = NO_HOOKS) -> "Pass":
+        """The same batch from `layer` on, with the edits below it made. A route that cannot resume stays as it is."""
+        if layer <= self.first_layer:
+            return self
+        return replace(self, start=self.route.advance(self.batch, self.start, layer, self.remaining(edits)))
+
+    def remaining(self, edits: Hooks) -> Hooks:
+        """Those of `edits` that `advanced` has not made."""
+        return {point: edit for point, edit in edits.items() if point.layer >= self.first_layer}
+
+    @property
+    def first_layer(self) -> int:
+        return self.start.layer if self.start else 0
 
     def steer(self, steerings: Sequence[Steering]) -> Hooks:
         """The edits that apply each steering to a copy of its own."""

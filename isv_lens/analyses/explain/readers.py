@@ -1,0 +1,61 @@
+"""The parts of a model that read the residual stream."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from isv_lens.core.sites import Head, Mlp, Point, Site
+from isv_lens.models.adapter import ModelAdapter
+
+ATTENTION: tuple[Literal["q", "k", "v"], ...] = ("q", "k", "v")
+
+
+class Reader(NamedTuple):
+    """A head's query, key or value; an MLP; or the logits, which read the stream after the last layer."""
+
+    layer: int
+    kind: Literal["q", "k", "v", "mlp_in", "resid"]
+    head: int = 0
+
+    @property
+    def point(self) -> Point:
+        return Point(self.layer, self.kind)
+
+    @property
+    def site(self) -> Site:
+        """Whose output it shapes. The logits have none."""
+        return Head(self.layer, self.head) if self.kind in ATTENTION else Mlp(self.layer)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """How a table names it."""
+        name = "logits" if self.kind == "resid" else str(self.site)
+        return {"reader": name, "route": self.kind if self.kind in ATTENTION else ""}
+
+
+def readers_after(lm: ModelAdapter, site: Site, last_attention: int | None) -> list[Reader]:
+    """All that read what `site` writes, in order: up to one layer's attention, or else up to the logits."""
+    n_layers, n_heads = lm.shape[:2]
+    # In a parallel block, the MLP reads the stream from before its layer's attention.
+    sees_heads = not getattr(lm.model.cfg, "parallel_attn_mlp", False)
+    readers = [Reader(site.layer, "mlp_in")] * (site.kind == "head" and sees_heads)
+    for layer in range(site.layer + 1, n_layers):
+        readers += [Reader(layer, kind, head) for kind in ATTENTION for head in range(n_heads)]
+        if layer == last_attention:
+            return readers
+        readers.append(Reader(layer, "mlp_in"))
+    return [*readers, Reader(n_layers - 1, "resid")] if last_attention is None else []
+
+
+def group_size(lm: ModelAdapter, kind: str) -> int:
+    """How many heads share one copy of the stream at a kind of input: with grouped queries, several share a key."""
+    config = lm.model.cfg
+    grouped = kind in ("k", "v") and not getattr(config, "ungroup_grouped_query_attention", False)
+    return config.n_heads // (getattr(config, "n_key_value_heads", None) or config.n_heads) if grouped else 1
+
+
+def group_members(z: Tensor, size: int, member: int) -> Bool[Tensor, "head 1"]:
+    """Of the heads in `z`, the one in that place of each group. No two of them share a key."""
+    return (torch.arange(z.shape[2], device=z.device) % size == member)[:, None]
