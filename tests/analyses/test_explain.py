@@ -34,7 +34,7 @@ def fitted(known):
 
 def assert_path(explanation, reader, route):
     for metric, onward in (("spoof", ["2.0", "v"]), ("behaviour", ["logits", ""])):
-        rows = explanation.to_frame().query("metric == @metric")
+        rows = explanation.to_frame().query(f"metric == {metric!r}")
         first, second = rows.iloc[0], rows[rows["step"] == 2].iloc[0]
         assert [first["reader"], first["route"]] == [second["via"], second["via_route"]] == [reader, route]
         assert [second["reader"], second["route"]] == onward
@@ -139,9 +139,8 @@ def test_a_head_with_no_paths_at_all_still_has_a_result(fitted, tmp_path):
 
 
 def test_labelled_prompts_have_no_behaviour(fitted):
-    rows = [
-        {"prompt": f"{row['question']} {'+-'[i % 2]}", "label": 1 - i % 2} for i, row in enumerate(constructed.rows())
-    ]
+    asked = enumerate(row["question"] for row in constructed.rows())
+    rows = [{"prompt": f"{question} {'-+'[i % 2]}", "label": i % 2} for i, question in asked]
     concept = isv.load_concept(train=rows[:16], validation=rows[16:32], test=rows[32:])
     explanation = isv.explain(fitted[0], isv.fit_vectors(fitted[0], concept), concept, "0.1", paths=1, **QUICK)
     assert explanation.totals["metric"].tolist() == ["spoof"]

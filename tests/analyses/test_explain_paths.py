@@ -86,9 +86,8 @@ def test_the_profile_and_the_positions_equal_plain_hugging_face(cases):
     plain, mu = case.plain, case.vectors.mu
     write = plain.projections[1].weight.detach().unflatten(1, (4, -1))[:, 2] @ mu[HEAD]
     direction = isv.fit_vectors(case.model, case.concept, site="resid").mu[1, 0]
-    assert explanation.writes["cosine"].item() == pytest.approx(
-        float(torch.cosine_similarity(write, direction, 0)), 1e-3
-    )
+    cosine = torch.cosine_similarity(write, direction, 0).item()
+    assert explanation.writes["cosine"].item() == pytest.approx(cosine, rel=1e-3)
     logits = plain.model.lm_head(plain.model.model.norm(write))
     ends = [*logits.topk(10).indices, *(-logits).topk(10).indices]
     assert explanation.tokens["token"].tolist() == [plain.tokenizer.decode(token) for token in ends]

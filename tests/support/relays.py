@@ -1,7 +1,7 @@
 """Models whose head 0.0 is built to steer backwards through one known path.
 
-As in `constructed`, head 0.0 averages the concept and writes it into a relay dimension. Something in layer 1 reads that,
-and writes its opposite into a second one. The heads of layer 2 read the concept and the second relay, as do the logits.
+As in `constructed`, head 0.0 averages the concept and writes it into a relay dimension. Something in layer 1 reads
+that, and writes its opposite into a second relay. The logits read that one, and so, beside the concept, does layer 2.
 """
 
 import torch

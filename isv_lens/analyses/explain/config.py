@@ -58,9 +58,8 @@ class Explain(ExplainOptions, OnHeads):
         if scores is None and self.heads is None:
             spoof = Spoof.of(self, top_k=None)
             scores = spoof.score(job, vectors, spoof.choose_heads(job, vectors))
-        explainer = Explainer(
-            job.model, vectors, job.concept, scores, job.options.transfer, options | job.engine_options
-        )
+        options |= job.engine_options
+        explainer = Explainer(job.model, vectors, job.concept, scores, job.options.transfer, options)
         job.require("explain", explainer.settings.model_dump(exclude={"model"}))
         heads, earlier = explainer.choose(self.heads), job.stored(Explanation)
         every = list(dict.fromkeys([*(earlier.heads if earlier else ()), *heads]))

@@ -60,7 +60,7 @@ def _cut_edits(step: Pass, steering: Intervention, write: Write, paths: Sequence
         for member in sorted({reader.head % size("k") for reader in readers}):
             hiding = hidden_from([reader for reader in readers if reader.head % size("k") == member])
             z = ahead.run(ahead.remaining(hiding), {heads: Tensor.clone}).reads[heads]
-            _then(edits, heads, partial(torch.where, group_members(z, size("k"), member), z))
+            _then(edits, heads, partial(z.where, group_members(z, size("k"), member)))
     return edits
 
 

@@ -14,14 +14,14 @@ from isv_lens.core.theme import GREEN, INK, INVERTED, NEUTRAL, REGULAR, Spec, gu
 _N_OPPOSING = 2  # paths against the whole's sign that are drawn
 _N_ONWARD = 3
 _WIDEST = 18  # pixels
-_TOKENS_IN_ROW, _MOST_TOKENS, _LONGEST_TOKEN = 12, 96, 11
+_TOKENS_IN_ROW, _MOST_TOKENS, _LONGEST_TOKEN = 12, 96, 12
 _METRICS = {"spoof": "spoof score", "behaviour": "behaviour"}
 
 
 def path_figure(trace: Trace, concept: str) -> go.Figure:
     links, labels, n_rows = _diagram(trace)
     hidden = {"visible": False, "fixedrange": True}
-    axes = [
+    axes: list[tuple[Spec, Spec]] = [
         (hidden | {"range": [-0.5, 3]}, hidden | {"range": [n_rows - 0.4, -0.6]}),
         ({"title": "Paths cut", "dtick": 1}, {"title": "Slope that is left"}),
     ]
@@ -31,9 +31,7 @@ def path_figure(trace: Trace, concept: str) -> go.Figure:
     layout["annotations"] += labels
     layout["margin"]["l"] = 10
     layout |= {"shapes": [guide(1, "y", 0)], "legend": {"x": 1, "xanchor": "right"}}
-    subtitle = (
-        "Blue lowers it and orange raises it; a line's width is its part. Cuts: held-out questions, 95% intervals."
-    )
+    subtitle = "Blue lowers it and orange raises it; a line's width is its part. Cuts are on held-out questions."
     title = f"{trace.head.title} on {concept}: paths of the {_METRICS[trace.total.metric]}"
     return themed(title, subtitle, [*links, *_cuts(trace)], layout)
 
@@ -54,7 +52,7 @@ def _diagram(trace: Trace) -> tuple[list[Spec], list[Spec], int]:
         links.append(_link((0, root), (0.9, y), slope / largest))
         labels.append(_node(0.7, y, f"{name} <b>{slope:+.2g}</b>", "left"))
         for i, (later, part) in enumerate(onward):
-            links.append(_link((0.9, y), (2.1, row + i), part / largest, bend_from=1.6))
+            links.append(_link((0.9, y), (2.1, row + i), part / largest, bend_from=1.45))
             labels.append(_node(2.1, row + i, f"{later} <b>{part:+.2g}</b>", "left"))
         row += len(onward) or 1
     return links, labels, n_rows
@@ -82,10 +80,10 @@ def _node(x: float, y: float, text: str, anchor: str) -> Spec:
 
 def _link(start: tuple[float, float], end: tuple[float, float], part: float, bend_from: float = 0) -> Spec:
     """Level at both ends, where it passes behind a node's box."""
-    x = np.linspace(start[0], end[0], 40)
+    x = np.linspace(start[0], end[0], 60)
     bend = np.clip((x - bend_from) / (min(end[0], bend_from + 0.65) - bend_from), 0, 1)
     y = start[1] + (end[1] - start[1]) * (1 - np.cos(np.pi * bend)) / 2
-    line = {"color": INVERTED if part < 0 else REGULAR, "width": max(0.7, _WIDEST * abs(part))}
+    line = {"color": INVERTED if part < 0 else REGULAR, "width": max(0.7, _WIDEST * abs(part)), "simplify": False}
     return {"x": x, "y": y, "mode": "lines", "line": line, "opacity": 0.8, "hoverinfo": "skip", "showlegend": False}
 
 
@@ -94,29 +92,28 @@ def _cuts(trace: Trace) -> list[Spec]:
 
     def points(x: Any, y: Any, low: Any, high: Any, **style: Any) -> Spec:
         bars = {"array": np.subtract(high, y), "arrayminus": np.subtract(y, low), "thickness": 1, "width": 3}
-        return {
-            "x": x,
-            "y": y,
-            "error_y": bars,
-            "hovertemplate": "%{x} cut: %{y:+.3g}<extra></extra>",
-            **style,
-            **on(1),
-        }
+        hover = "%{x} cut: %{y:+.3g}<extra></extra>"
+        return {"x": x, "y": y, "error_y": bars, "hovertemplate": hover, **style, **on(1)}
 
     left = ([getattr(total, f"uncut{end}"), *leading[f"cut{end}"]] for end in ("", "_low", "_high"))
     random = [total.random], [total.random_min], [total.random_max]
     marker = {"color": NEUTRAL, "symbol": "diamond", "size": 9}
     return [
-        points(list(range(len(leading) + 1)), *left, name="leading paths", mode="lines+markers", line={"color": INK}),
-        points([len(leading)], *random, name="random paths, with their range", mode="markers", marker=marker),
+        points(
+            list(range(len(leading) + 1)),
+            *left,
+            name="leading, with 95% intervals",
+            mode="lines+markers",
+            line={"color": INK},
+        ),
+        points([len(leading)], *random, name="random, with their range", mode="markers", marker=marker),
     ]
 
 
 def attention_figure(rows: pd.DataFrame, head: Site) -> go.Figure:
     """`rows` has side, position, token and weight. A long text shows the tokens that get the most."""
-    sides = {
-        side: part.nlargest(_MOST_TOKENS, "weight").sort_index() for side, part in rows.groupby("side", sort=False)
-    }
+    whole = rows.groupby("side", sort=False)
+    sides = {side: part.nlargest(_MOST_TOKENS, "weight").sort_index() for side, part in whole}
     n_rows = math.ceil(max(map(len, sides.values())) / _TOKENS_IN_ROW)
     # Most heads rest on the first token, which would leave all the others white.
     most = rows.loc[rows["position"] > 0, "weight"].max() or 1
@@ -131,9 +128,8 @@ def attention_figure(rows: pd.DataFrame, head: Site) -> go.Figure:
         traces.append({"type": "heatmap", **cells, **scale, **style, **hover, **on(i)})
         left_out = int((rows["side"] == side).sum()) - len(part)
         first = part.loc[part["position"] == 0, "weight"].sum()
-        titles.append(
-            f"A <b>{side}</b> example: {first:.0%} on the first token" + f", {left_out} left out" * (left_out > 0)
-        )
+        note = f"; the {left_out} tokens that get least are left out" * (left_out > 0)
+        titles.append(f"A <b>{side}</b> example: {first:.0%} on the first token{note}")
     axes = {"visible": False}, {"visible": False, "range": [n_rows - 0.5, -0.5]}
     layout = panels([axes] * len(sides), titles, columns=1, height=24 * n_rows)
     layout["margin"] |= {"l": 25, "b": 20}

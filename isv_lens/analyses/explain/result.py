@@ -100,7 +100,7 @@ class Explanation(Result):
         return attention_figure(_of(self.attention, site), site)
 
     def figures(self) -> dict[str, "Figure"]:
-        drawn = {}
+        drawn: dict[str, Figure] = {}
         for head in self.heads:
             drawn |= {f"explain-{head}-{name}": self.plot(head, name) for name in _of(self.totals, head)["metric"]}
             drawn |= {f"explain-{head}-attention": self.plot_attention(head)} if head.kind == "head" else {}

@@ -84,7 +84,7 @@ class Tracer:
         sample, held_out = self.samples[name]
         splitter = self.splitter(head, metric, sample)
         readers = splitter.readers
-        # The first batch gives a guess at which readers to follow, so that a single pass over all questions gives both steps.
+        # The first batch suggests which readers to follow, so that one pass over all questions gives both steps.
         guess = _followed(readers, splitter.parts(n_batches=1), N_FOLLOWED + 2)
         parts = splitter.parts(guess)
         if not set(followed := _followed(readers, parts, N_FOLLOWED)) <= set(guess):
@@ -101,11 +101,8 @@ class Tracer:
 
         paths = _path_rows(sample, 1, readers, parts.first)
         for rank, reader in enumerate(leading, 1):
-            paths[readers.index(reader)] |= {
-                "rank": rank,
-                **_named("cut", slopes[rank]),
-                **_named("removed", removed[rank]),
-            }
+            row = paths[readers.index(reader)]
+            row |= {"rank": rank, **_named("cut", slopes[rank]), **_named("removed", removed[rank])}
         for reader in followed:
             paths += _second_step(splitter, parts, reader, guess.index(reader))
         at_random = slopes[len(leading) + 1 :, 0]
@@ -169,10 +166,8 @@ def _second_step(splitter: Splitter, parts: Parts, followed: Reader, place: int)
 
 def _path_rows(sample: Sample, step: int, readers: Sequence[Reader], sums: Float[np.ndarray, "block reader"]) -> Rows:
     intervals = zip(readers, sample.interval(sums).T, strict=True)
-    return [
-        {"step": step, "via": "", "via_route": "", **reader.columns, **_slope(interval)}
-        for reader, interval in intervals
-    ]
+    place = {"step": step, "via": "", "via_route": ""}
+    return [{**place, **reader.columns, **_slope(interval)} for reader, interval in intervals]
 
 
 def _slope(interval: Float[np.ndarray, " 3"]) -> dict[str, float]:
