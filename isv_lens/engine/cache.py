@@ -1,5 +1,6 @@
 """A KV cache that grows in place. Transformers' own copies itself at every step, which halves a CPU's rate."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,3 +45,16 @@ class _GrowingLayer(DynamicLayer):
 
 def growing_cache() -> Any:
     return Cache(layer_class_to_replicate=_GrowingLayer)
+
+
+def unpacked(packed: Sequence[Any], places: Int[Tensor, "row token"]) -> Any:
+    """A cache with a row for each text, from caches of one row each. `places` counts through them all.
+
+    They are emptied on the way, so that no more than one layer is held twice.
+    """
+    cache = growing_cache()
+    for i in range(len(packed[0].layers)):
+        layers = [part.layers.pop(0) for part in packed]
+        sides = (torch.cat([getattr(layer, name)[0] for layer in layers], dim=1) for name in ("keys", "values"))
+        cache.update(*(side[:, places.to(side.device)].transpose(0, 1) for side in sides), i)
+    return cache

@@ -1,10 +1,10 @@
 """Steered generation. A batch can hold a different steering in each row, and finished rows leave it."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,23 +12,27 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from isv_lens.core.errors import InputError
+from isv_lens.core.errors import InputError, SlowRouteWarning
 from isv_lens.core.interventions import Intervention, Steering, stack_edits
 from isv_lens.core.sites import Kind
 from isv_lens.engine.budget import cache_budget, token_budget
 from isv_lens.engine.checking import SHORT, choose_route, fixed_noise, short_cut
 from isv_lens.engine.guards import check_finite, out_of_memory, running
 from isv_lens.engine.rotary import Rotary
-from isv_lens.engine.steppers import CachedStepper, Offsets, PlainStepper, Stepper
+from isv_lens.engine.steppers import CachedStepper, PlainStepper, Stepper, of_rows
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.agreement import agree, agree_when_steered
 from isv_lens.models.chat import Text
+
+_LEAST_PACKED = 8  # fewer prompts do not repay the check of the packed route
+_GPU_STEPS = 8  # that are queued before the host reads their tokens, and drops the finished rows
 
 
 class Request(NamedTuple):
     prompt: tuple[int, ...]
     steering: Steering = ()
     stream: int = 0  # requests with one stream and seed draw the same random numbers
+    is_enough: Callable[[Sequence[int]], bool] = lambda answer: False  # ends the answer early
 
 
 @dataclass(frozen=True)
@@ -54,21 +58,26 @@ def decode(
     advance: Callable[[int], object] = lambda n: None,
 ) -> list[tuple[int, ...]]:
     """Each request's new tokens, without the one that ended its turn. `advance` counts finished requests."""
-    order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
-    kinds = {item.site.kind for request in requests for item in request.steering}
-    stepper = _choose_stepper(lm, requests[order[0]].prompt, sampling.max_new_tokens, kinds)
+    (steerings, steering_of), lengths = _distinct_steerings(requests), [len(request.prompt) for request in requests]
+    # Within a factor of two in length, rows with one steering stay together, so that they share their common start.
+    order = sorted(range(len(requests)), key=lambda i: (-lengths[i].bit_length(), steering_of[i], -lengths[i]))
+    kinds = {item.site.kind for steering in steerings for item in steering}
+    packed_tokens = token_budget(lm, batch_tokens) if len(requests) >= _LEAST_PACKED else 0
+    longest = max((request.prompt for request in requests), key=len)
+    stepper = _choose_stepper(lm, longest, sampling.max_new_tokens, kinds, packed_tokens)
     budget = (cache_budget if isinstance(stepper, CachedStepper) else token_budget)(lm, batch_tokens)
     answers: dict[int, tuple[int, ...]] = {}
     regime = Rotary.of(lm).regime
 
     def group(i: int) -> Any:
         """Rows whose rotary frequencies change as they grow must all change at the same step."""
-        n = len(requests[i].prompt)
+        n = lengths[i]
         return regime(n) if regime(n) == regime(n + sampling.max_new_tokens - 1) else n
 
     while len(answers) < len(requests):
-        length = len(requests[order[len(answers)]].prompt) + sampling.max_new_tokens
-        batch = list(next(groupby(order[len(answers) :][: max(1, budget // length)], group))[1])
+        waiting = order[len(answers) :][: max(1, budget // (lengths[order[len(answers)]] + sampling.max_new_tokens))]
+        length = max(lengths[i] for i in waiting) + sampling.max_new_tokens
+        batch = list(next(groupby(waiting[: max(1, budget // length)], group))[1])
         try:
             with running():
                 found = _decode_batch(lm, stepper, [requests[i] for i in batch], sampling)
@@ -82,33 +91,62 @@ def decode(
     return [answers[i] for i in range(len(requests))]
 
 
+def _distinct_steerings(requests: Sequence[Request]) -> tuple[list[Steering], list[int]]:
+    """Each steering once, and each request's place among them."""
+    distinct = {id(request.steering): request.steering for request in requests}
+    place = {key: i for i, key in enumerate(distinct)}
+    return list(distinct.values()), [place[id(request.steering)] for request in requests]
+
+
 def _decode_batch(
     lm: ModelAdapter, stepper: Stepper, requests: Sequence[Request], sampling: Sampling
 ) -> list[tuple[int, ...]]:
-    offsets: Offsets = stack_edits([request.steering for request in requests], lm.shape)
-    offsets = _each_offset(offsets, lambda offset: offset.to(lm.device))
+    steerings, steering_of = _distinct_steerings(requests)
+    offsets = of_rows(stack_edits(steerings, lm.shape), torch.tensor(steering_of, device=lm.device))
     # Each row has its own random numbers, so its text does not depend on the batch that it is in.
-    draws = np.stack(
-        [np.random.default_rng([sampling.seed, r.stream]).random(sampling.max_new_tokens) for r in requests]
-    )
+    streams = [np.random.default_rng([sampling.seed, r.stream]).random(sampling.max_new_tokens) for r in requests]
     answers: list[list[int]] = [[] for _ in requests]
-    live = list(range(len(requests)))
-    logits = stepper.start([request.prompt for request in requests], offsets)
-    for step in range(sampling.max_new_tokens):
-        check_finite(logits.amax(-1), lm)
-        tokens = _pick(logits, sampling.temperature, draws[live, step]).tolist()
-        going = [i for i, token in enumerate(tokens) if token not in lm.end_tokens]
-        for i in going:
-            answers[live[i]].append(tokens[i])
-        if not going or step + 1 == sampling.max_new_tokens:
-            break
-        if len(going) < len(live):
-            going = _filling_holes(going)
-            kept = torch.tensor(going, device=lm.device)
-            stepper.keep(kept)
-            offsets, live = _each_offset(offsets, itemgetter(kept)), [live[i] for i in going]
-        logits = stepper.step(torch.tensor([tokens[i] for i in going], device=lm.device), offsets)
+    live, unread, peaks = list(range(len(requests))), list[Tensor](), list[Tensor]()
+    logits = stepper.start([request.prompt for request in requests], offsets, steering_of)
+    draws, at_once = torch.from_numpy(np.stack(streams)).float().to(logits.device), _steps_at_once(lm)
+    for step in range(1, sampling.max_new_tokens + 1):
+        peak, tokens = _pick(logits, sampling.temperature, draws[:, step - 1])
+        peaks.append(peak)
+        unread.append(tokens)
+        if step % at_once == 0 or step == sampling.max_new_tokens:
+            check_finite(torch.stack(peaks), lm)
+            rows = enumerate(zip(live, torch.stack(unread, dim=1).tolist(), strict=True))
+            going = [row for row, (i, new) in rows if _extend(answers[i], new, requests[i], lm)]
+            unread, peaks = [], []
+            if not going or step == sampling.max_new_tokens:
+                break
+            if len(going) < len(live):
+                going = _filling_holes(going)
+                kept = torch.tensor(going, device=lm.device)
+                stepper.keep(kept)
+                offsets, live, tokens, draws = (
+                    of_rows(offsets, kept),
+                    [live[i] for i in going],
+                    tokens[going],
+                    draws[going],
+                )
+        logits = stepper.step(tokens.to(lm.device), offsets)
     return [tuple(answer) for answer in answers]
+
+
+def _steps_at_once(lm: ModelAdapter) -> int:
+    return 1 if lm.device.type == "cpu" else _GPU_STEPS
+
+
+def _extend(answer: list[int], tokens: Sequence[int], request: Request, lm: ModelAdapter) -> bool:
+    """Whether the answer goes on after these tokens."""
+    for token in tokens:
+        if token in lm.end_tokens:
+            return False
+        answer.append(token)
+        if request.is_enough(answer):
+            return False
+    return True
 
 
 def _filling_holes(going: list[int]) -> list[int]:
@@ -118,20 +156,20 @@ def _filling_holes(going: list[int]) -> list[int]:
 
 
 def _pick(
-    logits: Float[Tensor, "row vocab"], temperature: float, draws: Float[np.ndarray, " row"]
-) -> Int[Tensor, " row"]:
+    logits: Float[Tensor, "row vocab"], temperature: float, draws: Float[Tensor, " row"]
+) -> tuple[Float[Tensor, " row"], Int[Tensor, " row"]]:
+    """The largest logit, which shows any that is not finite, and the next token."""
+    peak, greedy = logits.max(-1)
     if temperature == 0:
-        return logits.argmax(-1)
+        return peak, greedy
     cumulative = (logits.float() / temperature).softmax(-1).cumsum(-1)
-    targets = torch.from_numpy(draws).to(cumulative)[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, targets)[:, 0]
+    drawn = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])[:, 0]
+    return peak, drawn.clamp(max=logits.shape[1] - 1)  # a NaN must reach its check, and not fail as an index first
 
 
-def _each_offset(offsets: Offsets, change: Callable[[Tensor], Tensor]) -> Offsets:
-    return {point: {step: change(tensor) for step, tensor in own.items()} for point, own in offsets.items()}
-
-
-def _choose_stepper(lm: ModelAdapter, prompt: tuple[int, ...], n_new: int, kinds: set[Kind]) -> Stepper:
+def _choose_stepper(
+    lm: ModelAdapter, prompt: tuple[int, ...], n_new: int, kinds: set[Kind], packed_tokens: int
+) -> Stepper:
     """The cache is trusted only after it has matched uncached passes, with padding, steering and a dropped row."""
     short, regime = prompt[:SHORT], Rotary.of(lm).regime
     while regime(len(short)) != regime(0):  # the trial's rows differ in length, and share a pass
@@ -142,7 +180,7 @@ def _choose_stepper(lm: ModelAdapter, prompt: tuple[int, ...], n_new: int, kinds
 
     def trial(stepper: Stepper) -> Float[Tensor, "2 pair vocab"]:
         offsets = stack_edits([(), (), steering], lm.shape)
-        first = stepper.start([head, head[:3], head[:3]], offsets)
+        first = stepper.start([head, head[:3], head[:3]], offsets, [0, 0, 1])
         second = stepper.step(torch.tensor(short[-1:] * 3, device=device), offsets)
         stepper.keep(torch.tensor([2, 1], device=device))
         third = stepper.step(torch.tensor(short[:1] * 2, device=device), stack_edits([steering, ()], lm.shape))
@@ -161,4 +199,7 @@ def _choose_stepper(lm: ModelAdapter, prompt: tuple[int, ...], n_new: int, kinds
     if lm.hugging_face and not all(choose_route(lm, [Text(short)], kind).packs for kind in kinds - {"head"}):
         return PlainStepper(lm)
     length = len(prompt) + n_new if lm.hugging_face else len(short)
-    return short_cut(lm, "generate", length, lambda: CachedStepper(lm), check) or PlainStepper(lm)
+    with warnings.catch_warnings(action="ignore", category=SlowRouteWarning):  # prompts are then padded, as usual
+        packed_tokens *= bool(packed_tokens and lm.hugging_face and choose_route(lm, [Text(prompt)]).packs)
+    job = "generate packed" if packed_tokens else "generate"
+    return short_cut(lm, job, length, lambda: CachedStepper(lm, packed_tokens), check) or PlainStepper(lm)

@@ -22,7 +22,6 @@ from isv_lens.models.bridge import plain_modules, share_weights, unwrapped
 from isv_lens.models.identity import settings_of
 
 ZHook = Callable[[Float[Tensor, "batch pos head d_head"]], Float[Tensor, "batch pos head d_head"]]
-_FEW_ROWS = 128
 
 
 def model_state(lm: ModelAdapter) -> tuple[Any, ...]:
@@ -46,8 +45,8 @@ class _Skeleton:
         self.state, self._users, self._filled = state, 0, list[dict[str, Any]]()
         self.modules = {id(module): copies[id(module)] for _, module in plain_modules(model)}
         for module in self.modules.values():
-            if _faster_as_convolution(module):
-                vars(module)["forward"] = lambda x, linear=module: _convolve(linear.weight, linear.bias, x)
+            if _faster_in_onednn(module):
+                vars(module)["forward"] = lambda x, linear=module: _onednn_linear(linear.weight, linear.bias, x)
 
     def borrow(self, model: nn.Module) -> None:
         self._users += 1
@@ -81,8 +80,8 @@ class ModelCopy:
         self.blocks = [self._copy_of(block) for block in lm.model.blocks]
         self._modules: dict[Point, nn.Module] = {EMBEDDING: self.model.get_input_embeddings()}
 
-    def logits(self, **inputs: Any) -> Float[Tensor, "row token vocab"]:
-        self.model.get_decoder().config._attn_implementation = self._attention
+    def logits(self, attention: str | None = None, **inputs: Any) -> Float[Tensor, "row token vocab"]:
+        self.model.get_decoder().config._attn_implementation = attention or self._attention
         self.rotary.reset(self.model)
         return self.model(**inputs).logits
 
@@ -176,11 +175,8 @@ def _fork_input(projection: Any, norm: nn.Module | None, hook: ZHook, d_head: in
     yield projection.register_forward_hook(project)
 
 
-def _faster_as_convolution(module: nn.Module) -> bool:
-    """On a CPU, PyTorch sends fp32 products to MKL and convolutions to oneDNN.
-
-    Only oneDNN uses AVX-512 on AMD processors, which doubles the rate.
-    """
+def _faster_in_onednn(module: nn.Module) -> bool:
+    """On a CPU, PyTorch sends fp32 products to MKL. Only oneDNN uses AVX-512 on AMD processors, at twice the rate."""
     return (
         type(module) is nn.Linear
         and "forward" not in vars(module)
@@ -191,25 +187,18 @@ def _faster_as_convolution(module: nn.Module) -> bool:
     )
 
 
-def _convolve(
+def _onednn_linear(
     weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"] | None, x: Float[Tensor, "*batch in"]
 ) -> Float[Tensor, "*batch out"]:
-    """A linear layer as a 1x1 convolution. oneDNN reorders the kernel on every call, so that is the smaller side."""
+    """oneDNN's own linear layer has no gradient. Where one is needed, the layer runs as a 1x1 convolution."""
     rows = x.reshape(-1, x.shape[-1])
     # PyTorch keeps an image of up to 20,480 values from oneDNN, and a few rows do not repay the call.
     if len(rows) < 4 or max(x.numel(), weight.numel()) <= 20480:
         return F.linear(x, weight, bias)
-    if len(rows) > _FEW_ROWS:
-        return _pointwise(rows, weight, bias).reshape(*x.shape[:-1], -1)
-    product = _pointwise(weight, rows, None).T.contiguous()
-    return (product if bias is None else product + bias).reshape(*x.shape[:-1], -1)
-
-
-def _pointwise(
-    pixels: Float[Tensor, "pixel in"], kernel: Float[Tensor, "out in"], bias: Float[Tensor, " out"] | None
-) -> Float[Tensor, "pixel out"]:
-    """`pixels @ kernel.T`, over channels-last memory, which needs no copy of `pixels`."""
-    image = pixels.reshape(1, -1, 1, pixels.shape[-1]).permute(0, 3, 1, 2)
+    if not x.requires_grad:
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "").reshape(*x.shape[:-1], -1)
+    image = rows.reshape(1, -1, 1, rows.shape[-1]).permute(0, 3, 1, 2)  # channels last, which needs no copy
     # Dilating a 1x1 kernel changes nothing, but without it PyTorch gives a single thread's work back to MKL.
     dilation = 2 if torch.get_num_threads() == 1 else 1
-    return F.conv2d(image, kernel[:, :, None, None], bias, dilation=dilation).permute(0, 2, 3, 1)[0, :, 0]
+    product = F.conv2d(image, weight[:, :, None, None], bias, dilation=dilation)
+    return product.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)

@@ -1,6 +1,7 @@
 """The ways to get next-token logits for a batch of growing texts."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,29 +11,36 @@ from transformers import DynamicCache
 
 from isv_lens.core.interventions import Edits, Role, roles_of
 from isv_lens.core.sites import Point
-from isv_lens.engine import step_attention
-from isv_lens.engine.cache import growing_cache
-from isv_lens.engine.model_copy import ModelCopy
+from isv_lens.engine import step_attention, tree_attention
+from isv_lens.engine.cache import growing_cache, unpacked
+from isv_lens.engine.model_copy import ModelCopy, ZHook
+from isv_lens.engine.packing import pack
 from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import edit_hooks, model_hooks
 from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.chat import Text
 
 Offsets = Mapping[Point, Edits]  # with one steering for each row
+Prompts = Sequence[tuple[int, ...]]
 
 
 class CachedStepper:
-    """Left-padded, with a KV cache: on the model's copy for a bridge, and on a HookedTransformer itself."""
+    """Left-padded, with a KV cache: on the model's copy for a bridge, and on a HookedTransformer itself.
+
+    With `packed_tokens`, prompts run as prefix trees of that size, so rows with one steering share their common start.
+    """
 
     _cache: Any
 
-    def __init__(self, lm: ModelAdapter) -> None:
-        self._lm, self._regime = lm, Rotary.of(lm).regime
+    def __init__(self, lm: ModelAdapter, packed_tokens: int = 0) -> None:
+        self._lm, self._regime, self._packed_tokens = lm, Rotary.of(lm).regime, packed_tokens
         self._copy = ModelCopy(lm, step_attention.NAME) if lm.hugging_face else None
 
-    def start(self, prompts: Sequence[Sequence[int]], offsets: Offsets) -> Float[Tensor, "row vocab"]:
+    def start(self, prompts: Prompts, offsets: Offsets, steerings: Sequence[int]) -> Float[Tensor, "row vocab"]:
+        """`steerings` has one number for all rows that are steered alike."""
         self._tokens, mask = _padded(prompts, "left", self._lm.device)
         self._roles = roles_of(mask)
-        return self._fill_cache(offsets)
+        return self._fill_packed(prompts, offsets, steerings) if self._packed_tokens else self._fill_cache(offsets)
 
     def step(self, tokens: Int[Tensor, " row"], offsets: Offsets) -> Float[Tensor, "row vocab"]:
         self._tokens = torch.cat([self._tokens, tokens[:, None]], dim=1)
@@ -54,13 +62,13 @@ class CachedStepper:
             kept = rows.to(entry.past_keys.device)
             entry.past_keys, entry.past_values = entry.past_keys[kept], entry.past_values[kept]
 
-    def far_step(self, prompt: Sequence[int], length: int) -> tuple[Float[Tensor, "1 vocab"], Float[Tensor, "1 vocab"]]:
+    def far_step(self, prompt: tuple[int, ...], length: int) -> tuple[Float[Tensor, "1 vocab"], ...]:
         """The logits of a text's last token: ours, and those of Hugging Face's own cache and attention.
 
         A short prompt's keys and values are stretched to `length`. So windows and rotary scaling show as they would
         in a long text, and no pass over one is needed.
         """
-        self.start([prompt], {})
+        self.start([prompt], {}, [0])
         layers, stretch = self._cache.layers, torch.arange(length) * len(prompt) // length
         self._tokens, self._roles = self._tokens[:, stretch], self._roles[:, stretch]
 
@@ -75,6 +83,28 @@ class CachedStepper:
         )
         self._cache = filled(growing_cache())
         return self._forward(1, {}).float(), expected[:, -1].float()
+
+    def _fill_packed(self, prompts: Prompts, offsets: Offsets, steerings: Sequence[int]) -> Float[Tensor, "row vocab"]:
+        assert self._copy is not None
+        copy, device, rows = self._copy, self._lm.device, range(len(prompts))
+        marks = [[steering] * len(prompt) for prompt, steering in zip(prompts, steerings, strict=True)]
+        row_of, caches, logits, paths, n_done = dict(zip(steerings, rows, strict=True)), [], [], {}, 0
+        for batch in pack(list(map(Text, prompts)), rows, True, self._packed_tokens, device, marks):
+            owners = [0] * len(batch.tokens)
+            for i, path in zip(batch.texts, batch.paths, strict=True):
+                paths[i] = [n_done + token for token in path]
+                for token in path:
+                    owners[token] = row_of[steerings[i]]
+            # To the edits, each token is a row with its own steering.
+            edits = edit_hooks(of_rows(offsets, batch.index(owners)), batch.roles[:, None])
+            hooks = {point: partial(_tokens_as_rows, edit) for point, edit in edits.items()}
+            caches.append(growing_cache())
+            layout = {"input_ids": batch.tokens[None], "position_ids": batch.positions[None], "tree": batch}
+            with copy.hooked(hooks), copy.logits_at(batch.index([path[-1] for path in batch.paths])):
+                logits.append(copy.logits(tree_attention.NAME, past_key_values=caches[-1], use_cache=True, **layout)[0])
+            n_done += len(batch.tokens)
+        self._cache = unpacked(caches, _padded([paths[i] for i in rows], "left", device)[0])
+        return torch.cat(logits)[torch.tensor(list(paths), device=logits[0].device).argsort()]
 
     def _fill_cache(self, offsets: Offsets) -> Float[Tensor, "row vocab"]:
         self._cache = growing_cache()
@@ -108,7 +138,7 @@ class PlainStepper:
     def __init__(self, lm: ModelAdapter) -> None:
         self._lm = lm
 
-    def start(self, prompts: Sequence[Sequence[int]], offsets: Offsets) -> Float[Tensor, "row vocab"]:
+    def start(self, prompts: Prompts, offsets: Offsets, steerings: Sequence[int]) -> Float[Tensor, "row vocab"]:
         self._rows = [(list(prompt), len(prompt)) for prompt in prompts]
         return self._forward(offsets)
 
@@ -130,6 +160,17 @@ class PlainStepper:
 
 
 Stepper = CachedStepper | PlainStepper
+
+
+def of_rows(offsets: Offsets, rows: Int[Tensor, " n"]) -> Offsets:
+    return {
+        point: {step: tensor.to(rows.device)[rows] for step, tensor in edits.items()}
+        for point, edits in offsets.items()
+    }
+
+
+def _tokens_as_rows(edit: ZHook, z: Float[Tensor, "1 token head width"]) -> Float[Tensor, "1 token head width"]:
+    return edit(z.transpose(0, 1)).transpose(0, 1)
 
 
 def _padded(rows: Sequence[Sequence[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:

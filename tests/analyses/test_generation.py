@@ -80,3 +80,27 @@ def test_bad_input_is_named(case):
         pytest.raises(InputError, match="argument"),
     ):
         isv.generate(case.model, "Hm?")
+
+
+@pytest.mark.parametrize("steps_at_once", [1, 5])
+def test_packed_prompts_give_each_row_its_plain_text(each, monkeypatch, steps_at_once):
+    monkeypatch.setattr("isv_lens.engine.decoding._steps_at_once", lambda lm: steps_at_once)
+    head, questions = isv.Head(1, 1), each.questions[:4]
+    rows = [(question, alpha) for question in questions for alpha in (-20, 0, 20)]
+    steerings = {alpha: [each.vectors.intervention(head, alpha)] for _, alpha in rows}
+    requests = [
+        Request(tuple(each.plain.ids(question)), steerings[alpha], 0, lambda answer, n=2 + i % 7: len(answer) == n)
+        for i, (question, alpha) in enumerate(rows)
+    ]
+    expected = [
+        tuple(each.plain.greedy(q, min(7, 2 + i % 7), each.offsets([head], a))) for i, (q, a) in enumerate(rows)
+    ]
+    assert decode(ModelAdapter(each.model), requests, Sampling(7), batch_tokens=64) == expected
+
+
+@pytest.mark.parametrize("positions", ["prompt", "last", "generated"])
+def test_packed_prompts_keep_position_modes_and_operators(case, positions):
+    bundle = isv.steer(case.vectors, (2, 1), 15, positions=positions) + isv.ablate(case.vectors, (1, 0))
+    questions = (case.questions * 2)[:9]
+    alone = [isv.generate(case.model, question, bundle, max_new_tokens=4)[0] for question in questions]
+    assert isv.generate(case.model, questions, bundle, max_new_tokens=4) == alone

@@ -8,7 +8,7 @@ import transformers as hf
 import isv_lens as isv
 from isv_lens.core.interventions import Intervention, Readout
 from isv_lens.engine import BatchRunner, checking, model_copy
-from isv_lens.engine.model_copy import _convolve
+from isv_lens.engine.model_copy import _onednn_linear
 from isv_lens.engine.routes import PaddedRoute
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.bridge import unwrapped
@@ -19,12 +19,13 @@ from tests.support.case import mlp_weight
 
 @pytest.mark.parametrize("rows", [1, 4, 64, 65])
 @pytest.mark.parametrize("biased", [False, True])
-def test_a_convolution_is_the_linear_layer_whichever_side_is_the_kernel(rows, biased):
+def test_the_faster_product_is_the_linear_layer_with_and_without_a_gradient(rows, biased):
     torch.manual_seed(0)
     x, weight = torch.randn(2, rows, 192, requires_grad=True), torch.randn(160, 192)
     bias = torch.randn(160) if biased else None
-    found, expected = _convolve(weight, bias, x), torch.nn.functional.linear(x, weight, bias)
+    found, expected = _onednn_linear(weight, bias, x), torch.nn.functional.linear(x, weight, bias)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(_onednn_linear(weight, bias, x.detach()), expected, atol=1e-3, rtol=1e-4)
     slopes = (torch.autograd.grad(y.square().mean(), x)[0] for y in (found, expected))
     torch.testing.assert_close(*slopes, atol=1e-5, rtol=1e-3)
 
