@@ -1,4 +1,6 @@
 from .analyses.analysis import Analysis as Analysis
+from .analyses.compare.evaluation import evaluate as evaluate
+from .analyses.compare.result import Comparison as Comparison
 from .analyses.diff.compute import diff as diff
 from .analyses.diff.config import DiffOptions as DiffOptions
 from .analyses.diff.result import Diff as Diff
@@ -18,9 +20,9 @@ from .analyses.spoof.bounds import required_samples as required_samples
 from .analyses.spoof.head_response import HeadResponse as HeadResponse
 from .analyses.spoof.response import RepresentationResponse as RepresentationResponse
 from .analyses.spoof.result import SpoofScores as SpoofScores
+from .analyses.steering.iti import search_iti as search_iti
 from .analyses.steering.probes import probe_accuracy as probe_accuracy
 from .analyses.steering.result import ItiSearch as ItiSearch
-from .analyses.steering.search import search_iti as search_iti
 from .analyses.vectors.fit import fit_vectors as fit_vectors
 from .analyses.vectors.result import Vectors as Vectors
 from .core.config import option as option

@@ -23,6 +23,10 @@ METHODS = (
     "sign: stops once the sign is sure, so the size is rough. "
     "gradient: all heads at once, in the limit of small alpha."
 )
+SCORERS = (
+    "On generated text: text, a probe fitted on the concept's answers; regex:PATTERN; classifier:MODEL:LABEL; "
+    "or judge, an LLM. likelihood: of the positive answer against the negative. choice: of the concept's letter."
+)
 Sites = Annotated[Any, BeforeValidator(lambda sites: list(sites) if isinstance(sites, Iterator) else sites)]
 
 
@@ -106,13 +110,7 @@ class JudgeOptions(Config):
 
 
 class ScorerOptions(JudgeOptions):
-    scorer: Any = option(
-        "likelihood",
-        "likelihood: of the positive answer against the negative. choice: of the concept's letter. "
-        "On generated text: text, a probe fitted on the concept's answers; regex:PATTERN; classifier:MODEL:LABEL; "
-        "or judge, an LLM.",
-        metavar="NAME",
-    )
+    scorer: Any = option("likelihood", SCORERS, metavar="NAME")
     openings: tuple[str, ...] = option(
         (),
         "Instead, score the chance that an answer starts so. Repeat it for several.",

@@ -82,7 +82,7 @@ class Cache:
                 yield i, value
         keys, missing = list(waiting), [units[indices[0]] for indices in waiting.values()]
         for done, result in self.workers.map(context, work, missing) if missing else ():
-            value = self.store[keys[done]] = json.loads(json.dumps(result, default=_as_json))
+            value = self._keep(keys[done], result)
             yield from ((i, value) for i in waiting[keys[done]])
 
     def map(
@@ -98,9 +98,32 @@ class Cache:
             advance(i)
         return values
 
+    def map_together(
+        self,
+        context: C,
+        work: Callable[[C, Sequence[U]], Sequence[Any]],
+        units: Sequence[U],
+        at_once: int,
+        advance: Callable[[int], object] = lambda n: None,
+    ) -> list[Any]:
+        """As `map`, for units that are too small to run alone: `work` takes several. `advance` is told how many."""
+        keys = [digest([self.scope, unit]) for unit in units]
+        values, unit_of = {key: self.store.get(key) for key in keys}, dict(zip(keys, units, strict=True))
+        missing = [key for key, value in values.items() if value is None]
+        groups = [missing[i : i + at_once] for i in range(0, len(missing), at_once)]
+        grouped = [[unit_of[key] for key in group] for group in groups]
+        for done, results in self.workers.map(context, work, grouped) if groups else ():
+            values |= {key: self._keep(key, result) for key, result in zip(groups[done], results, strict=True)}
+            advance(len(results))
+        return [values[key] for key in keys]
+
     def lacks(self, units: Sequence[U]) -> list[U]:
         """The units that are still to be run."""
         return [unit for unit in units if self.store.get(digest([self.scope, unit])) is None]
+
+    def _keep(self, key: str, result: Any) -> Any:
+        value = self.store[key] = json.loads(json.dumps(result, default=_as_json))
+        return value
 
 
 def digest(value: Any) -> str:

@@ -32,7 +32,7 @@ class Request(NamedTuple):
     prompt: tuple[int, ...]
     steering: Steering = ()
     stream: int = 0  # requests with one stream and seed draw the same random numbers
-    is_enough: Callable[[Sequence[int]], bool] = lambda answer: False  # ends the answer early
+    is_enough: Callable[[Sequence[int]], bool] | None = None  # ends the answer early
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def _extend(answer: list[int], tokens: Sequence[int], request: Request, lm: Mode
         if token in lm.end_tokens:
             return False
         answer.append(token)
-        if request.is_enough(answer):
+        if request.is_enough and request.is_enough(answer):
             return False
     return True
 

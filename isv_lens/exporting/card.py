@@ -5,12 +5,13 @@ import math
 import re
 from collections.abc import Sequence
 
+from isv_lens.core.display import printable
 from isv_lens.core.provenance import ModelInfo, library_versions, without_paths
 from isv_lens.exporting.checking import Check
 from isv_lens.exporting.gguf_format import FILE
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
-from isv_lens.scoring.effect import Effect, Reading
+from isv_lens.scoring.effect import Effect, Reading, Sample
 
 _USES = {
     "hooks": """With this folder on Python's path, and the model and tokenizer loaded by transformers:
@@ -58,6 +59,7 @@ def write_card(
         *(_steering(part, model) for part in bundle.parts if isinstance(part, Steer)),
         "## Measured effect",
         *describe_effect(effect),
+        *map(_sample, effect.samples),
         "## Use",
         _USES[format].replace("{mask}", ", prompt_mask=ids.new_ones(ids.shape)" if masked else ""),
         "## Check",
@@ -103,6 +105,11 @@ def _steering(part: Steer, model: ModelInfo) -> str:
     facts.append(f"at {'/'.join(sorted({item.positions for item in part.interventions}))} positions")
     sites = ", ".join(f"{item.site} ({item.coefficient:+g})" for item in part.interventions)
     return f"{', '.join(facts)}. Each site, counted from 0 (a head is layer.head), with its signed alpha:\n\n{sites}"
+
+
+def _sample(sample: Sample) -> str:
+    lines = {"Test question": sample.question, "Unsteered": sample.unsteered, "Steered": sample.steered}
+    return "\n".join(f"- {label}: {_code(printable(text)) if text else 'nothing'}" for label, text in lines.items())
 
 
 def _score(reading: Reading) -> str:

@@ -14,9 +14,8 @@ from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Likelihood, Task
 from isv_lens.scoring.damage import Damage
 from isv_lens.scoring.drift import drift
-from isv_lens.scoring.effect import Effect, Reading
+from isv_lens.scoring.effect import Effect, Reading, first_samples
 from isv_lens.scoring.evaluator import Evaluator
-from isv_lens.scoring.fluency import TextCheck
 
 N_QUESTIONS, N_GENERATED = 64, 12
 
@@ -50,19 +49,19 @@ def measure_effect(lm: ModelAdapter, bundle: Bundle, concept: Concept | None, ba
     """Drift and capability, and with a concept the likelihood score and degraded answers on its test rows."""
     rows: tuple[Row, ...] = concept.test[:N_QUESTIONS] if concept and _can_score(concept) else ()
     task, steerings = Task(lm, rows, bundle.provenance, batch_tokens), [(), bundle.interventions]
-    lost = list(Damage(Evaluator(task, Likelihood()), rows, load_quiz()[1::2]).lost(bundle.interventions))
-    capability = 1 - lost[-1].share if lost else None
+    evaluator = Evaluator(task, Likelihood())
+    damage = Damage(evaluator, rows, load_quiz()[1::2])
+    capability = 1 - damage.lost(steerings[1:])[0].share if damage.known else None
     effect = Effect(fingerprint=lm.info.fingerprint, drift=drift(task, steerings[1:])[0], capability=capability)
     if not (concept and rows):
         return effect
     readings = {}
-    outcomes, texts = Likelihood().prepare(task)(steerings), TextCheck(task, N_GENERATED)(steerings)
+    outcomes, texts = evaluator.outcomes(steerings), evaluator.texts(steerings, N_GENERATED)
     for name, outcome, text in zip(("unsteered", "steered"), outcomes, texts, strict=True):
         score, low, high = stats.mean_interval(outcome.values, [row.stem for row in rows])
         readings[name] = Reading(score=score, ci_low=low, ci_high=high, degraded=text["share"])
-    return effect.model_copy(
-        update={"concept": concept.name, "scorer": "likelihood", "n_questions": len(rows), **readings}
-    )
+    scored = {"concept": concept.name, "scorer": "likelihood", "n_questions": len(rows), **readings}
+    return effect.model_copy(update=scored | {"samples": first_samples(*(text["samples"] for text in texts))})
 
 
 def _can_score(concept: Concept) -> bool:

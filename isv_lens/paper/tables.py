@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from isv_lens.analyses.steering.grid import SIGNS
+from isv_lens.analyses.steering.cells import SIGNS
 from isv_lens.core.display import Table, estimate
 from isv_lens.core.provenance import without_paths
 from isv_lens.paper import published

@@ -5,17 +5,21 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
+from isv_lens.core.cache import Cache
 from isv_lens.core.errors import DataError, InputError
-from isv_lens.core.interventions import Steering
-from isv_lens.data import Row, questions
-from isv_lens.scoring.fluency import CLEARLY_DEGRADED, TextCheck
+from isv_lens.data import Row
+from isv_lens.scoring.fluency import CLEARLY_DEGRADED
+from isv_lens.scoring.prompting import Treatment
 from isv_lens.scoring.protocol import Measure, Outcome, Task
+from isv_lens.scoring.writer import BLOCK, Writer
 
 Read = Callable[[Sequence[str], Sequence[str]], Any]  # from questions and their answers to a number for each
+_READ_AT_ONCE = 32  # blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,22 +33,30 @@ class AnswerScorer:
     reads_text = False  # its own rule is coarse, so what is chosen is still checked
 
     def prepare(self, task: Task) -> Measure:
-        if any(row.is_text for row in task.rows):
+        return partial(self.outcomes, Writer(task), task.rows)
+
+    def outcomes(
+        self, writer: Writer, rows: Sequence[Row], treatments: Sequence[Treatment], brief: bool = False
+    ) -> list[Outcome]:
+        if any(row.is_text for row in rows):
             raise DataError("A scorer of answers needs questions to answer, and these rows are labelled texts.")
-        place = {prompt: i for i, prompt in enumerate(questions([Row(row.prompt) for row in task.rows], "open-ended"))}
-        of_row, check = [place[row.prompt] for row in task.rows], TextCheck(task, len(place))
+        place = {prompt: i for i, prompt in enumerate(dict.fromkeys(row.prompt for row in rows))}
+        of_row, reports = [place[row.prompt] for row in rows], writer.reports(treatments, list(place), brief)
+        pairs = [[(sample["question"], sample["answer"]) for sample in report["samples"]] for report in reports]
+        blocks = [side[i : i + BLOCK] for side in pairs for i in range(0, len(place), BLOCK)]
+        # Here, and not on workers: reading is quick, and a user's function need not be fit to send.
+        cache = Cache(writer.cache.store).within(reader=self.settings, identity=self.identity)
+        values = np.array([*chain(*cache.map_together(self.read, _read_blocks, blocks, _READ_AT_ONCE))], np.float64)
+        flags = [np.array([sample["degraded"] for sample in report["samples"]]) for report in reports]
+        return [
+            Outcome(scores[of_row], report["excess"] > CLEARLY_DEGRADED, flagged[of_row])
+            for scores, report, flagged in zip(values.reshape(-1, len(place)), reports, flags, strict=True)
+        ]
 
-        def outcome(report: dict[str, Any]) -> Outcome:
-            asked, answers, flagged = (
-                [s[name] for s in report["samples"]] for name in ("question", "answer", "degraded")
-            )
-            values = np.asarray(self.read(asked, answers), dtype=np.float64)
-            return Outcome(values[of_row], report["excess"] > CLEARLY_DEGRADED, np.array(flagged)[of_row])
 
-        def measure(steerings: Sequence[Steering]) -> list[Outcome]:
-            return list(map(outcome, check(steerings)))
-
-        return measure
+def _read_blocks(read: Read, blocks: Sequence[Sequence[tuple[str, str]]]) -> list[list[float]]:
+    values = map(float, read(*zip(*chain(*blocks), strict=True)))
+    return [list(islice(values, len(block))) for block in blocks]
 
 
 def matching(pattern: str) -> AnswerScorer:

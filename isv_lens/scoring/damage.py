@@ -4,23 +4,22 @@ Each is a share of answers. They are generated a block at a time, until the shar
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 from scipy.stats import binomtest
 
-from isv_lens.core.interventions import Steering
-from isv_lens.data import Row, questions
+from isv_lens.data import Prompt, Row, questions
 from isv_lens.data.quiz import Fact
-from isv_lens.scoring.evaluator import CHECK_QUESTIONS, Evaluator, Unit
-from isv_lens.scoring.protocol import Task
+from isv_lens.scoring.evaluator import CHECK_QUESTIONS, Evaluator
+from isv_lens.scoring.prompting import Treatment
 
 MOST_CHECKED = 96  # questions on which loops and garble are counted
 LEAST_KNOWN = 10  # with fewer right answers unsteered, capability is not measured
-_BLOCK, _QUIZ_TOKENS = CHECK_QUESTIONS, 32
+_BLOCK, QUIZ_TOKENS = CHECK_QUESTIONS, 32
 Standing = Literal["kept", "in doubt", "failed"]
 
 
@@ -36,6 +35,10 @@ class Harm(NamedTuple):
         limit += 1e-9  # 1 - 0.9 is a little under 0.1
         return "failed" if self.low > limit else "in doubt" if self.share > limit else "kept"
 
+    def decides(self, limit: float, n: int) -> bool:
+        """Its interval lies on one side of the limit, or two blocks show under half of what is allowed."""
+        return not self.low <= limit <= self.high or (n >= 2 * _BLOCK and self.share <= limit / 2)
+
 
 def lost_share(lost: int, n: int) -> Harm:
     """Wilson's interval."""
@@ -49,13 +52,19 @@ def added_share(share: float, usual: float, n: int) -> Harm:
     return Harm(share - usual, max(-1, steered - unsteered - error), min(1, steered - unsteered + error))
 
 
-def settle(growing: Iterable[Harm], limit: float) -> Harm:
-    """Stop once the interval lies on one side. If it never does, the share of all the answers decides."""
-    harm = Harm()
-    for harm in growing:
-        if not harm.low <= limit <= harm.high:
-            break
-    return harm
+Count = Callable[[Sequence[Treatment], int], list[Harm]]  # each treatment's harm in the first so many answers
+
+
+def settle(
+    count: Count, treatments: Sequence[Treatment], n_answers: int, limit: float, block: int = _BLOCK
+) -> list[Harm]:
+    """Count on ever more answers, each treatment until its evidence decides. Otherwise the share of all does."""
+    harms, undecided = [Harm()] * len(treatments), list(range(len(treatments)))
+    for n in (min(start + block, n_answers) for start in range(0, n_answers, block)):
+        for i, harm in zip(undecided, count([treatments[i] for i in undecided], n) if undecided else (), strict=True):
+            harms[i] = harm
+        undecided = [i for i in undecided if not harms[i].decides(limit, n)]
+    return harms
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,48 +75,27 @@ class Damage:
     rows: Sequence[Row]  # whose questions the text is checked on
     quiz: Sequence[Fact]
 
-    def lost(self, steering: Steering) -> Iterator[Harm]:
-        """The share of the unsteered model's right answers that are lost, after each block."""
-        lost = 0
-        for start in range(0, len(self.known), _BLOCK):
-            block = self.known[start : start + _BLOCK]
-            lost += self._right(block, steering, _QUIZ_TOKENS).count(False) if steering else 0
-            yield lost_share(lost, start + len(block))
+    def lost(self, treatments: Sequence[Treatment], n: int | None = None) -> list[Harm]:
+        """The share of the unsteered model's right answers that are lost, among the first `n` or all."""
+        if not (facts := self.known[:n]):
+            return [Harm()] * len(treatments)
+        right = iter(self.evaluator.writer.knows(list(filter(None, treatments)), facts, QUIZ_TOKENS))
+        return [lost_share(next(right).count(False) if treatment else 0, len(facts)) for treatment in treatments]
 
-    def added(self, steering: Steering) -> Iterator[Harm]:
-        """The share of degraded answers above the unsteered model's, after each block."""
-        n, degraded, usual = 0, 0.0, 0.0
-        for evaluator in self._blocks:
-            size, (report,) = len(evaluator.task.rows), evaluator.texts([steering])
-            n, degraded = n + size, degraded + size * report["share"]
-            usual += size * (report["share"] - report["excess"])
-            yield added_share(degraded / n, usual / n, n)
+    def added(self, treatments: Sequence[Treatment], n: int | None = None) -> list[Harm]:
+        """The share of degraded answers above the unsteered model's, among the first `n` or all."""
+        size = len(self.prompts[:n])
+        return [added_share(r["share"], r["share"] - r["excess"], size) for r in self.texts(treatments, n)]
 
-    def text(self, steering: Steering) -> dict[str, Any]:
-        """The `share` of degraded answers on all `n` questions, and the first block's `samples`."""
-        sizes = [len(evaluator.task.rows) for evaluator in self._blocks]
-        reports = [evaluator.texts([steering])[0] for evaluator in self._blocks]
-        share = sum(size * report["share"] for size, report in zip(sizes, reports, strict=True)) / sum(sizes)
-        return {"share": share, "n": sum(sizes), "samples": reports[0]["samples"]}
+    def texts(self, treatments: Sequence[Treatment], n: int | None = None) -> list[dict[str, Any]]:
+        return self.evaluator.writer.reports(treatments, self.prompts[:n])
+
+    @cached_property
+    def prompts(self) -> Sequence[Prompt]:
+        return questions(self.rows, "open-ended")[:MOST_CHECKED]
 
     @cached_property
     def known(self) -> list[Fact]:
         """Those that the unsteered model answers promptly. A late mention is often chance, and any change loses it."""
-        known = list(compress(self.quiz, self._right(self.quiz, (), _QUIZ_TOKENS // 2)))
+        known = list(compress(self.quiz, self.evaluator.writer.knows([()], self.quiz, QUIZ_TOKENS // 2)[0]))
         return known if len(known) >= LEAST_KNOWN else []
-
-    def _right(self, facts: Sequence[Fact], steering: Steering, n_tokens: int) -> list[bool]:
-        return self.evaluator.measure(
-            {"quiz": facts, "tokens": n_tokens}, [[steering]], partial(_ask, facts, n_tokens)
-        )[0]
-
-    @cached_property
-    def _blocks(self) -> list[Evaluator]:
-        rows = [Row(prompt) for prompt in questions(self.rows, "open-ended")[:MOST_CHECKED]]
-        tasks = (replace(self.evaluator.task, rows=tuple(rows[i : i + _BLOCK])) for i in range(0, len(rows), _BLOCK))
-        return [replace(self.evaluator, task=task) for task in tasks]
-
-
-def _ask(facts: Sequence[Fact], n_tokens: int, task: Task, unit: Unit) -> list[bool]:
-    (texts,) = task.answers([fact.question for fact in facts], unit, n_tokens)
-    return [fact.is_in(task.lm.tokenizer.decode(list(text.answer))) for fact, text in zip(facts, texts, strict=True)]

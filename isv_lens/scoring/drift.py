@@ -1,10 +1,16 @@
 """How far steering moves the model on prompts that have nothing to do with the concept."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
-from isv_lens.core.interventions import Steering
+from jaxtyping import Float
+from torch import Tensor
+
 from isv_lens.data import Prompt
+from isv_lens.engine import Pass
+from isv_lens.engine.measurements import Targets
 from isv_lens.models.chat import Text
+from isv_lens.scoring.prompting import Prompting, Treatment
 from isv_lens.scoring.protocol import Task
 
 # Model-written.
@@ -27,13 +33,32 @@ _N_TOKENS = 32
 
 def own_answers(task: Task, prompts: Sequence[Prompt]) -> list[Text]:
     """The unsteered model's answers, along which drift is measured."""
-    return [text for text in task.answers(prompts, [()], _N_TOKENS)[0] if text.answer]
+    return [text for text in _answers(task, prompts) if text.answer]
 
 
-def drift(task: Task, steerings: Sequence[Steering]) -> list[float]:
+def drift(task: Task, treatments: Sequence[Treatment]) -> list[float]:
     """KL(unsteered || steered) in nats a token, along the unsteered answers. It does not detect loops."""
-    spoken = own_answers(task, UNRELATED)
+    spoken = {prompt: text for prompt, text in zip(UNRELATED, _answers(task, UNRELATED), strict=True) if text.answer}
     if not spoken:
-        return [float("nan")] * len(steerings)
-    runner = task.runner(spoken)
-    return [float(runner.diverge(steering).mean()) if steering else 0.0 for steering in steerings]
+        return [float("nan")] * len(treatments)
+    runner = task.runner(list(spoken.values()))
+
+    def of(treatment: Treatment) -> float:
+        if isinstance(treatment, Prompting):
+            return fmean(_prompted_drift(task, treatment.before(prompt), text) for prompt, text in spoken.items())
+        return float(runner.diverge(treatment).mean()) if treatment else 0.0
+
+    return list(map(of, treatments))
+
+
+def _answers(task: Task, prompts: Sequence[Prompt]) -> list[Text]:
+    return task.answers(prompts, [()], _N_TOKENS)[0]
+
+
+def _prompted_drift(task: Task, longer: Prompt, text: Text) -> float:
+    def logits(step: Pass) -> Float[Tensor, "1 1 token vocab"]:
+        return step.run(logits_at=Targets.answers(step.batch).at).logits[None]
+
+    texts = text, Text(task.chat.encode(longer, room=len(text.answer)).prompt, text.answer)
+    free, prompted = (task.runner([side]).gather(0, logits).float().log_softmax(-1) for side in texts)
+    return float((free.exp() * (free - prompted)).sum(-1).mean())

@@ -1,6 +1,11 @@
 """What a bundle was measured to do. It travels in a chosen bundle's settings, and stands on an export's card."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from isv_lens.core.provenance import Record
+
+_N_SAMPLES = 3
 
 
 class Reading(Record):
@@ -10,6 +15,12 @@ class Reading(Record):
     ci_low: float
     ci_high: float
     degraded: float  # the share of generated answers that loop or are garbled
+
+
+class Sample(Record):
+    question: str
+    unsteered: str
+    steered: str
 
 
 class Effect(Record):
@@ -23,3 +34,10 @@ class Effect(Record):
     n_questions: int = 0
     unsteered: Reading | None = None
     steered: Reading | None = None
+    samples: tuple[Sample, ...] = ()
+
+
+def first_samples(unsteered: Sequence[Mapping[str, Any]], steered: Sequence[Mapping[str, Any]]) -> tuple[Sample, ...]:
+    """The first, so that nobody picked them."""
+    pairs = zip(unsteered[:_N_SAMPLES], steered, strict=False)
+    return tuple(Sample(question=a["question"], unsteered=a["answer"], steered=b["answer"]) for a, b in pairs)

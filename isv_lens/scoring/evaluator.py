@@ -2,26 +2,28 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from isv_lens.core.cache import Cache, digest
 from isv_lens.core.code_key import code_key
 from isv_lens.core.errors import DataError, InputError
-from isv_lens.core.interventions import Steering
-from isv_lens.data import Row
+from isv_lens.data import Row, questions
 from isv_lens.scoring import Measure, Outcome, Scorer, Task
+from isv_lens.scoring.answers import AnswerScorer
 from isv_lens.scoring.drift import drift
-from isv_lens.scoring.fluency import TextCheck
 from isv_lens.scoring.format_1 import carry_over
+from isv_lens.scoring.prompting import Prompting, Treatment
 from isv_lens.scoring.protocol import Grader
+from isv_lens.scoring.writer import Writer
 
 CHECK_QUESTIONS = 24  # on which a choice is checked by generating
+_UNITS_AT_ONCE = 16
 _GAPS = ("failed", "cut_off")
 
-Unit = Sequence[Steering]  # measured together, and kept together
+Unit = Sequence[Treatment]  # measured together, and kept together
 Advance = Callable[[int], object]  # is told the index of each finished unit
 
 
@@ -31,17 +33,19 @@ class _Measurer:
 
     task: Task
     scorer: Scorer | None
-    _checks: dict[int, TextCheck] = field(default_factory=dict)
 
     def outcomes(self, unit: Unit) -> list[Outcome]:
-        return self._measure(unit)
+        steerings = [treatment for treatment in unit if not isinstance(treatment, Prompting)]
+        steered = iter(self._measure(steerings) if steerings else ())
+        return [self._prompted(treatment) if isinstance(treatment, Prompting) else next(steered) for treatment in unit]
 
     def answers(self, unit: Unit, n_tokens: int) -> list[list[tuple[int, ...]]]:
         answers = self.task.answers([row.prompt for row in self.task.rows], unit, n_tokens)
         return [[text.answer for text in texts] for texts in answers]
 
-    def texts(self, unit: Unit, n: int) -> list[dict[str, Any]]:
-        return self._checks.setdefault(n, TextCheck(self.task, n))(unit)
+    def _prompted(self, prompting: Prompting) -> Outcome:
+        rows = tuple(replace(row, prompt=prompting.before(row.prompt)) for row in self.task.rows)
+        return _Measurer(replace(self.task, rows=rows), self.scorer).outcomes([()])[0]
 
     @cached_property
     def _measure(self) -> Measure:
@@ -54,6 +58,7 @@ class Evaluator:
     task: Task
     scorer: Scorer
     cache: Cache = field(default_factory=Cache)
+    written: Callable[[float], object] = float  # as `Writer.advance`
     _gaps: dict[str, dict[str, int]] = field(default_factory=dict, init=False)  # by steering
 
     def outcomes(self, steerings: Unit) -> list[Outcome]:
@@ -63,28 +68,51 @@ class Evaluator:
         """Units that do not depend on each other, so that workers can share them. Put the costliest first."""
         if isinstance(self.scorer, Grader):
             outcomes = self._graded(self.scorer, units, advance)
+        elif isinstance(self.scorer, AnswerScorer):
+            outcomes = self._read(self.scorer, units, advance)
         else:
             call = getattr(self.scorer, "identity", None)
             cache = self._cache.within(scorer=self.scorer.settings, call=call, code=self._code)
             measure = partial(cache.map, self._measurer, _Measurer.outcomes)
-            carry_over(cache, self.task, self.scorer.settings | ({"call": call} if call else {}), units, measure)
+            steered: list[Any] = [unit for unit in units if not any(isinstance(t, Prompting) for t in unit)]
+            carry_over(cache, self.task, self.scorer.settings | ({"call": call} if call else {}), steered, measure)
             outcomes = [list(map(Outcome.from_json, unit)) for unit in measure(units, advance)]
         for steering, outcome in zip(chain(*units), chain(*outcomes), strict=True):
             if gaps := {name: outcome.details[name] for name in _GAPS if outcome.details.get(name)}:
                 self._gaps[digest(steering)] = gaps
         return outcomes
 
+    def glance(self, treatments: Unit, n: int) -> list[Outcome]:
+        """Cheap outcomes, to drop weak settings by: on `n` rows if the scorer generates, and otherwise on all."""
+        if isinstance(self.scorer, AnswerScorer):
+            return self.scorer.outcomes(self.writer, self.task.rows[:n], treatments, brief=True)
+        few = replace(self, task=replace(self.task, rows=self.task.rows[:n])) if self.generates else self
+        return few.each_outcome(treatments)
+
+    def each_outcome(self, treatments: Unit) -> list[Outcome]:
+        """Each is its own unit."""
+        return [outcome for (outcome,) in self.outcomes_of([[treatment] for treatment in treatments])]
+
+    @property
+    def generates(self) -> bool:
+        return isinstance(self.scorer, Grader | AnswerScorer)
+
+    @cached_property
+    def writer(self) -> Writer:
+        return Writer(self.task, self.cache, self.written)
+
     @property
     def gaps(self) -> Counter[str]:
         """How many grades have `failed`, and how many answers were `cut_off` while the model was thinking."""
         return sum(map(Counter, self._gaps.values()), Counter())
 
-    def texts(self, steerings: Unit) -> list[dict[str, Any]]:
-        """The keyless check: each steering's `share` of degraded answers, its `excess` over unsteered, `samples`."""
-        return self.texts_of([steerings])[0]
+    def texts(self, steerings: Unit, n: int = CHECK_QUESTIONS) -> list[dict[str, Any]]:
+        """The keyless check on the first `n` questions, as `Writer.reports`."""
+        return self.writer.reports(steerings, questions(self.task.rows, "open-ended")[:n])
 
     def texts_of(self, units: Sequence[Unit], n: int = CHECK_QUESTIONS) -> list[list[dict[str, Any]]]:
-        return self._cache.within(text_check=n).map(self._measurer, partial(_Measurer.texts, n=n), units)
+        reports = iter(self.texts([*chain(*units)], n))
+        return [list(islice(reports, len(unit))) for unit in units]
 
     def drifts(self, steerings: Unit) -> list[float]:
         return self.measure({"drift": True}, [steerings], drift)[0]
@@ -93,11 +121,22 @@ class Evaluator:
         self,
         what: dict[str, Any],
         units: Sequence[Unit],
-        work: Callable[[Task, Unit], Any],
+        work: Callable[[Task, Any], Any],
         advance: Advance = lambda i: None,
     ) -> list[Any]:
         """`work` on each unit. `what` names it, with all the settings that it depends on."""
         return self._cache.within(**what).map(self._measurer, lambda m, unit: work(m.task, unit), units, advance)
+
+    def _read(self, scorer: AnswerScorer, units: Sequence[Unit], advance: Advance) -> list[list[Outcome]]:
+        """A few units at a time, which fills the batches and still shows progress."""
+        outcomes: list[list[Outcome]] = []
+        for start in range(0, len(units), _UNITS_AT_ONCE):
+            some = units[start : start + _UNITS_AT_ONCE]
+            read = iter(scorer.outcomes(self.writer, self.task.rows, [*chain(*some)]))
+            for unit in some:
+                advance(len(outcomes))
+                outcomes.append(list(islice(read, len(unit))))
+        return outcomes
 
     def _graded(self, grader: Grader, units: Sequence[Unit], advance: Advance) -> list[list[Outcome]]:
         """Only the generations are kept here. The judge's own cache knows when a grade is due again."""
@@ -106,6 +145,7 @@ class Evaluator:
         generate = partial(_Measurer.answers, n_tokens=grader.max_new_tokens)
         for i, answers in self._cache.within(answers=grader.max_new_tokens).each(self._measurer, generate, units):
             graded[i] = grader.grade(self.task, units[i], answers)
+            self.written(2 * sum(map(len, answers)) * grader.max_new_tokens)
             advance(i)
         return graded
 

@@ -1,17 +1,15 @@
 """The keyless check on generated text: loops, and garble as the unsteered model's loss on that text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from isv_lens.core.interventions import Steering
-from isv_lens.data import questions
+from isv_lens.data import Prompt
 from isv_lens.data.rows import last_text
 from isv_lens.models.chat import Text
+from isv_lens.scoring.prompting import Treatment
 from isv_lens.scoring.protocol import Task
 
 N_TOKENS = 64
@@ -19,6 +17,7 @@ N_TOKENS = 64
 MAX_REPEATS = 0.25
 MAX_EXTRA_LOSS = 1.5
 CLEARLY_DEGRADED = 0.25  # a share of answers above unsteered that even a few questions show
+Answer = tuple[str, float, float]  # its text, its share of repeats and its loss
 
 
 def repeats(tokens: Sequence[int]) -> float:
@@ -41,44 +40,29 @@ def is_degraded(repeat_share: np.ndarray, loss: np.ndarray, usual_loss: float) -
     return (repeat_share > MAX_REPEATS) | (loss > usual_loss + MAX_EXTRA_LOSS)
 
 
-@dataclass(frozen=True, eq=False)
-class TextCheck:
-    """Generates on the first `n` questions of a task. Small models loop unsteered too, so only the excess counts."""
+def write(task: Task, asked: Sequence[tuple[Treatment, Prompt]], n_tokens: int, with_loss: bool) -> list[Answer]:
+    """A steered answer ends once it is sure to count as a loop, and then needs no loss."""
 
-    task: Task
-    n: int
+    def loops(tokens: Sequence[int]) -> bool:
+        return repeats(tokens) * (len(tokens) - 2) > MAX_REPEATS * (n_tokens - 2)
 
-    def __call__(self, steerings: Sequence[Steering]) -> list[dict[str, Any]]:
-        """For each steering: the `share` of degraded answers, its `excess` over unsteered, and the `samples`."""
-        usual_loss, usual = self._unsteered
-        found = iter(self._read([steering for steering in steerings if steering], usual_loss))
-        reports = [next(found) if steering else usual for steering in steerings]
-        return [report | {"excess": report["share"] - usual["share"]} for report in reports]
+    texts = task.write(asked, n_tokens, [loops if treatment else None for treatment, _ in asked])
+    answers = [task.lm.tokenizer.decode(list(text.answer)).strip() for text in texts]
+    shares, loss = [repeats(text.answer) for text in texts], np.where([*map(bool, answers)], 0.0, np.inf)
+    if read := [i for i, share in enumerate(shares) if with_loss and not (asked[i][0] and share > MAX_REPEATS)]:
+        loss[read] = losses(task, [texts[i] for i in read])
+    return list(zip(answers, shares, loss.tolist(), strict=True))
 
-    @cached_property
-    def _prompts(self) -> list[Any]:
-        return questions(self.task.rows, "open-ended")[: self.n]
 
-    @cached_property
-    def _unsteered(self) -> tuple[float, dict[str, Any]]:
-        (texts,) = self.task.answers(self._prompts, [()], N_TOKENS)
-        loss = losses(self.task, texts)
-        usual = float(np.median(loss[np.isfinite(loss)])) if np.isfinite(loss).any() else 0.0
-        return usual, self._report(texts, loss, usual)
-
-    def _read(self, steerings: Sequence[Steering], usual_loss: float) -> list[dict[str, Any]]:
-        answers = self.task.answers(self._prompts, steerings, N_TOKENS) if steerings else []
-        loss = losses(self.task, [text for texts in answers for text in texts]).reshape(-1, len(self._prompts))
-        return [self._report(texts, own, usual_loss) for texts, own in zip(answers, loss, strict=True)]
-
-    def _report(self, texts: Sequence[Text], loss: np.ndarray, usual_loss: float) -> dict[str, Any]:
-        flags = is_degraded(np.array([repeats(text.answer) for text in texts]), loss, usual_loss)
-        samples = [
-            {
-                "question": last_text(prompt),
-                "answer": self.task.lm.tokenizer.decode(list(text.answer)).strip(),
-                "degraded": flag,
-            }
-            for prompt, text, flag in zip(self._prompts, texts, flags.tolist(), strict=True)
-        ]
-        return {"share": float(flags.mean()), "samples": samples}
+def report(prompts: Sequence[Prompt], answers: Sequence[Answer], unsteered: Sequence[Answer]) -> dict[str, Any]:
+    """Small models loop unsteered too, so only the `excess` over their `share` of degraded answers counts."""
+    usual_loss = float(np.median([loss for *_, loss in unsteered if np.isfinite(loss)] or [0.0]))
+    flags, usual = (
+        is_degraded(np.array([a[1] for a in side]), np.array([a[2] for a in side]), usual_loss)
+        for side in (answers, unsteered)
+    )
+    samples = [
+        {"question": last_text(prompt), "answer": answer, "degraded": flag}
+        for prompt, (answer, *_), flag in zip(prompts, answers, flags.tolist(), strict=True)
+    ]
+    return {"share": float(flags.mean()), "excess": float(flags.mean() - usual.mean()), "samples": samples}

@@ -14,7 +14,7 @@ Unit = Sequence[Steering]
 
 
 def carry_over(
-    cache: Cache, task: Task, scorer: dict[str, Any], units: Sequence[Unit], measure: Callable[[list[Unit]], Any]
+    cache: Cache, task: Task, scorer: dict[str, Any], units: Sequence[Unit], measure: Callable[[Any], Any]
 ) -> None:
     """Their keys left out part of the model's identity, so they count only if the unsteered scores are still theirs."""
     store: Any = cache.store

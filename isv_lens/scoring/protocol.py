@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import zip_longest
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -14,6 +15,7 @@ from isv_lens.data import Prompt, Row, Setting
 from isv_lens.engine import BatchRunner, Request, Sampling, decode
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Chat, Text
+from isv_lens.scoring.prompting import Prompting, Treatment
 
 MAX_DEGRADED = 0.05  # the share of answers that may be degraded (Sec. 5)
 
@@ -40,13 +42,28 @@ class Task:
         return BatchRunner(self.lm, texts, self.batch_tokens, gradients=gradients)
 
     def answers(
-        self, prompts: Sequence[Prompt], steerings: Sequence[Steering], max_new_tokens: int
+        self, prompts: Sequence[Prompt], steerings: Sequence[Treatment], max_new_tokens: int
     ) -> list[list[Text]]:
         """For each steering, the greedy answer to each prompt. The steerings share batches."""
-        encoded = [self.chat.encode(prompt, room=max_new_tokens).prompt for prompt in prompts]
-        requests = [Request(prompt, steering) for steering in steerings for prompt in encoded]
-        found = iter(decode(self.lm, requests, Sampling(max_new_tokens), self.batch_tokens))
-        return [[Text(prompt, next(found)) for prompt in encoded] for _ in steerings]
+        texts = iter(self.write([(steering, prompt) for steering in steerings for prompt in prompts], max_new_tokens))
+        return [[next(texts) for _ in prompts] for _ in steerings]
+
+    def write(
+        self,
+        asked: Sequence[tuple[Treatment, Prompt]],
+        max_new_tokens: int,
+        enough: Sequence[Callable[[Sequence[int]], bool] | None] = (),
+    ) -> list[Text]:
+        """Each greedy answer, after its prompt as that is without a `Prompting`. `enough` ends an answer early."""
+        encode = cache(lambda prompt: self.chat.encode(prompt, room=max_new_tokens).prompt)
+        requests = [
+            Request(encode(treatment.before(prompt)), (), 0, is_enough)
+            if isinstance(treatment, Prompting)
+            else Request(encode(prompt), treatment, 0, is_enough)
+            for (treatment, prompt), is_enough in zip_longest(asked, enough)
+        ]
+        answers = decode(self.lm, requests, Sampling(max_new_tokens), self.batch_tokens)
+        return [Text(encode(prompt), answer) for (_, prompt), answer in zip(asked, answers, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +121,6 @@ class Grader(Scorer, Protocol):
     max_new_tokens: int
 
     def grade(
-        self, task: Task, steerings: Sequence[Steering], answers: Sequence[Sequence[Sequence[int]]]
+        self, task: Task, steerings: Sequence[Treatment], answers: Sequence[Sequence[Sequence[int]]]
     ) -> list[Outcome]:
         """`answers` has, for each steering, the tokens of each row's answer."""

@@ -26,10 +26,10 @@ class Scripted:
 def script_texts(monkeypatch, excess):
     """Make the check on generated text report `excess(steering, n_questions)`."""
 
-    def check(self, steerings):
-        return [{"share": excess(s, self.n), "excess": excess(s, self.n), "samples": []} for s in steerings]
+    def reports(self, steerings, prompts, brief=False):
+        return [dict.fromkeys(("share", "excess"), excess(s, len(prompts))) | {"samples": []} for s in steerings]
 
-    monkeypatch.setattr("isv_lens.scoring.fluency.TextCheck.__call__", check)
+    monkeypatch.setattr("isv_lens.scoring.writer.Writer.reports", reports)
 
 
 def alpha_of(steering):

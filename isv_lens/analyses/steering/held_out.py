@@ -1,93 +1,109 @@
-"""The chosen cells on test: Table 1, with intervals, a random-flip control and drift."""
+"""Steerings and prompts on test: each one's score, effect and damage, with intervals."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from isv_lens.analyses.steering.cells import SIGNS, Cell, effects, for_goal
 from isv_lens.analyses.steering.config import N_RANDOM_FLIPS, Goal
-from isv_lens.analyses.steering.grid import SIGNS, Cell, for_goal
 from isv_lens.analyses.steering.limits import Limits
 from isv_lens.core import stats
 from isv_lens.core.interventions import Steering
-from isv_lens.scoring.evaluator import Evaluator
+from isv_lens.scoring.damage import Harm, added_share
+from isv_lens.scoring.evaluator import CHECK_QUESTIONS
+from isv_lens.scoring.prompting import Prompting, Treatment
 
 
-@dataclass(eq=False)
+class Entry(NamedTuple):
+    """A row of the table. Without a cell, it is the unsteered model."""
+
+    method: str
+    goal: Goal
+    cell: Cell | None = None
+    controls: Sequence[Steering] = ()  # measured in the cell's place, as their mean
+
+    @property
+    def treatments(self) -> Sequence[Treatment]:
+        return self.controls or [self.cell.treatment if self.cell else ()]
+
+
 class HeldOut:
-    evaluator: Evaluator
-    limits: Limits
-    samples: list[dict[str, Any]] = field(default_factory=list)
-    _rows: list[dict[str, Any]] = field(default_factory=list)
-    _steerings: list[Sequence[Steering]] = field(default_factory=list)
+    """Measures all entries together, so that they share batches."""
 
-    def add_goal(self, goal: Goal, chosen: Mapping[str, Cell | None], seed: int) -> None:
-        """A method none of whose cells passed stays unsteered, with k = 0."""
-        self._add("baseline", goal, None, [()])
-        reference = None
-        for method, cell in chosen.items():
-            values = self._add(method, goal, cell, [cell.bundle.interventions if cell else ()], reference)
-            reference = values if method == "iti" else reference
-        if flipped := chosen["iti-rrf"]:
-            self._add("random-flip", goal, flipped, _shuffled_signs(flipped.bundle.interventions, seed), reference)
+    def __init__(self, limits: Limits, entries: Sequence[Entry]) -> None:
+        evaluator, damage = limits.damage.evaluator, limits.damage
+        self._entries, self._stems = entries, [row.stem for row in evaluator.task.rows]
+        every = [*chain(*(entry.treatments for entry in entries))]
+        unsteered, *outcomes = evaluator.each_outcome([(), *every])
+        choices = [(), *(entry.treatments[0] for entry in entries if not entry.controls)]
+        usual, *reports = [{}] * len(choices) if evaluator.scorer.reads_text else damage.texts(choices)
+        n_checked = len(unsteered.values if evaluator.scorer.reads_text else damage.prompts)
+        usual_share = (usual or unsteered.details).get("share", math.nan)
+        measured = iter(zip(outcomes, evaluator.drifts(every), strict=True))
+        checked = iter(zip(reports, damage.lost(choices[1:]), strict=True))
+        self._values: dict[tuple[str, Goal], Float[np.ndarray, " row"]] = {}
+        rows, samples = [], list[dict[str, Any]]()
+        for entry in entries:
+            (method, goal, *_), (parts, drifts) = entry, zip(*islice(measured, len(entry.treatments)), strict=True)
+            report, lost = ({}, Harm()) if entry.controls else next(checked)
+            if evaluator.scorer.reads_text:
+                texts = [outcome.details for outcome in parts]
+            else:  # a control is no choice, so its text gets only the short check
+                texts = damage.texts(entry.controls, CHECK_QUESTIONS) if entry.controls else [report]
+            degraded = float(np.mean([text.get("share", math.nan) for text in texts]))
+            values = self._values[method, goal] = np.mean([for_goal(evaluator, o, goal) for o in parts], axis=0)
+            row = self._scores(entry, values) | {"degraded": degraded}
+            row |= self._lead("effect", np.mean([effects(evaluator, o, unsteered, goal) for o in parts], axis=0))
+            row |= {"wins": float(np.mean([outcome.details.get("wins", math.nan) for outcome in parts]))}
+            added = added_share(degraded, usual_share, n_checked) if entry.treatments[0] else Harm()
+            row |= {"limits": ""} if entry.controls else limits.columns(lost, added)
+            rows.append(row | {"drift": float(np.mean(drifts))})
+            for sample in texts[0].get("samples", ())[:CHECK_QUESTIONS]:
+                shown = {name: sample[name] for name in ("question", "answer", "degraded")}
+                samples.append({"method": method, "goal": goal} | shown)
+        self.table, self.samples = pd.DataFrame(rows), pd.DataFrame(samples)
 
-    def table(self) -> pd.DataFrame:
-        drifts = iter(self.evaluator.drifts([steering for own in self._steerings for steering in own]))
-        return pd.DataFrame(self._rows).assign(drift=[np.mean([next(drifts) for _ in own]) for own in self._steerings])
+    def leads(self, name: str, over: dict[Goal, str]) -> pd.DataFrame:
+        """Each row's lead over one method of its goal, paired by question. That method and the baseline have none."""
+        rows = [
+            self._lead(name, SIGNS[goal] * (self._values[method, goal] - self._values[over[goal], goal]))
+            if goal in over and method not in ("baseline", over[goal])
+            else {}
+            for method, goal, *_ in self._entries
+        ]
+        return pd.DataFrame(rows, columns=[name, f"{name}_low", f"{name}_high"], dtype=float)
 
-    def _add(
-        self, method: str, goal: Goal, cell: Cell | None, steerings: Sequence[Steering], iti: np.ndarray | None = None
-    ) -> Float[np.ndarray, " row"]:
-        """Several steerings make one row, of their mean."""
-        outcomes = self.evaluator.outcomes(steerings)
-        reports: list[dict[str, Any]]
-        if self.evaluator.scorer.reads_text:
-            reports = [outcome.details | {"n": len(outcome.values)} for outcome in outcomes]
-        elif method == "random-flip":  # it is no choice, so its text gets only the short check
-            reports = self.evaluator.texts(steerings)
-        else:
-            reports = [self.limits.damage.text(steerings[0])]
-        degraded = float(np.mean([report.get("share", math.nan) for report in reports]))
-        usual = self._rows[0]["degraded"] if self._rows else degraded  # the baseline comes first
-        values = np.mean([for_goal(self.evaluator, outcome, goal) for outcome in outcomes], axis=0)
-        stems = [row.stem for row in self.evaluator.task.rows]
-        score, low, high = stats.mean_interval(values, stems)
-        gain = (math.nan,) * 3 if iti is None else stats.mean_interval(SIGNS[goal] * (values - iti), stems)
-        known = values[np.isfinite(values)]
-        self._rows.append(
-            {
-                "method": method,
-                "goal": goal,
-                "k": cell.k if cell else 0,
-                "alpha": cell.alpha if cell else 0.0,
-                "score": score,
-                "std": float(known.std(ddof=1)) if len(known) > 1 else math.nan,
-                "ci_low": low,
-                "ci_high": high,
-                "degraded": degraded,
-                **dict(zip(("gain", "gain_low", "gain_high"), gain, strict=True)),
-                "flipped": sum(item.coefficient * SIGNS[goal] < 0 for item in steerings[0]),
-                "wins": float(np.mean([outcome.details.get("wins", math.nan) for outcome in outcomes])),
-                "missing": len(values) - len(known),
-            }
-        )
-        if method == "random-flip":
-            self._rows[-1]["limits"] = ""
-        else:
-            self._rows[-1] |= self.limits.columns(steerings[0], degraded, usual, reports[0]["n"])
-        self._steerings.append(steerings)
-        for sample in reports[0].get("samples", ()):
-            self.samples.append(
-                {"method": method, "goal": goal} | {k: sample[k] for k in ("question", "answer", "degraded")}
-            )
-        return values
+    def _scores(self, entry: Entry, values: Float[np.ndarray, " row"]) -> dict[str, Any]:
+        (method, goal, cell, _), known = entry, values[np.isfinite(values)]
+        score, low, high = stats.mean_interval(values, self._stems)
+        steering = () if isinstance(entry.treatments[0], Prompting) else entry.treatments[0]
+        return {
+            "method": method,
+            "goal": goal,
+            "k": cell.k if cell else 0,
+            "alpha": cell.alpha if cell else 0.0,
+            "score": score,
+            "std": float(known.std(ddof=1)) if len(known) > 1 else math.nan,
+            "ci_low": low,
+            "ci_high": high,
+            "degraded": math.nan,
+            "setting": cell.setting if cell else "",
+            "flipped": sum(item.coefficient * SIGNS[goal] < 0 for item in steering),
+            "missing": len(values) - len(known),
+        }
+
+    def _lead(self, name: str, leads: Float[np.ndarray, " row"]) -> dict[str, float]:
+        lead = stats.mean_interval(leads, self._stems)
+        return dict(zip((name, f"{name}_low", f"{name}_high"), lead, strict=True))
 
 
-def _shuffled_signs(steering: Steering, seed: int) -> list[Steering]:
+def shuffled_signs(steering: Steering, seed: int) -> list[Steering]:
     """ITI-RRF's heads, alpha and number of flips, with the flips dealt out at random."""
     rng, signs = np.random.default_rng(seed), np.sign([item.coefficient for item in steering])
     return [

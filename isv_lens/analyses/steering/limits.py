@@ -1,13 +1,17 @@
-"""The limits on damage: which steerings a search may choose, and whether a choice kept to them on test."""
+"""The limits on damage. Each check notes in its cells what it measures, and marks those that are over a limit."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from isv_lens.analyses.steering.cells import Cell, treatments
 from isv_lens.analyses.steering.config import LimitOptions
-from isv_lens.analyses.steering.grid import Cell
-from isv_lens.core.interventions import Steering
-from isv_lens.scoring.damage import Damage, Harm, added_share, settle
+from isv_lens.scoring.damage import Damage, Harm, settle
+from isv_lens.scoring.evaluator import CHECK_QUESTIONS
+from isv_lens.scoring.fluency import CLEARLY_DEGRADED
+
+_SCREEN_QUESTIONS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,31 +19,56 @@ class Limits:
     options: LimitOptions
     damage: Damage
 
-    def allow(self, cell: Cell) -> bool:
-        """Notes in the cell what it measures. The quiz, being shorter, is first. A judge has its own rule."""
-        options, damage, steering = self.options, self.damage, cell.bundle.interventions
-        if options.rule == "damage" and options.min_capability:
-            lost = settle(damage.lost(steering), 1 - options.min_capability)
-            cell.capability = 1 - lost.share
-            if lost.standing(1 - options.min_capability) != "kept":
-                return False
-        if damage.evaluator.scorer.reads_text:
-            return True
-        if options.rule == "paper":
-            (report,) = damage.evaluator.texts([steering])
-            cell.degraded_share = report["share"]
-            return report["excess"] <= options.max_degraded
-        added = settle(damage.added(steering), options.max_degraded)
-        cell.added_degraded = added.share
-        return added.standing(options.max_degraded) == "kept"
+    @property
+    def has_quiz(self) -> bool:
+        return bool(self.options.min_capability and self.damage.known)
 
-    def columns(self, steering: Steering, degraded: float, usual: float, n: int) -> dict[str, Any]:
-        """From the whole quiz, and from the shares of `n` answers that are degraded with and without the steering."""
-        *_, lost = Harm(), *self.damage.lost(steering)
-        added = added_share(degraded, usual, n) if steering and math.isfinite(degraded + usual) else Harm()
-        standings = lost.standing(1 - self.options.min_capability), added.standing(self.options.max_degraded)
+    def seem_sound(self, cells: Sequence[Cell]) -> list[bool]:
+        """From a few answers. This only guides a search, so it marks no cell that more answers might clear."""
+        if not self.has_quiz:
+            self.screen(cells)
+            return [not cell.degraded for cell in cells]
+        losses = settle(self.damage.lost, treatments(cells), CHECK_QUESTIONS, self._most_lost, _SCREEN_QUESTIONS)
+        for cell, lost in zip(cells, losses, strict=True):
+            cell.capability, cell.degraded = 1 - lost.share, lost.standing(self._most_lost) == "failed"
+        return [lost.standing(self._most_lost) == "kept" for lost in losses]
+
+    def screen(self, cells: Sequence[Cell]) -> None:
+        """For text that is clearly degraded."""
+        for cell, report in zip(cells, self.damage.texts(treatments(cells), _SCREEN_QUESTIONS), strict=True):
+            cell.degraded |= report["excess"] > CLEARLY_DEGRADED
+            cell.degraded_share = report["share"]
+
+    def check_capability(self, cells: Sequence[Cell]) -> None:
+        if self.has_quiz:
+            losses = settle(self.damage.lost, treatments(cells), len(self.damage.known), self._most_lost)
+            for cell, lost in zip(cells, losses, strict=True):
+                cell.capability = 1 - lost.share
+                cell.degraded |= lost.standing(self._most_lost) != "kept"
+
+    def check_text(self, cells: Sequence[Cell]) -> None:
+        """A judge has its own rule."""
+        if not self.damage.evaluator.scorer.reads_text:
+            limit = self.options.max_degraded
+            shares = settle(self.damage.added, treatments(cells), len(self.damage.prompts), limit)
+            for cell, added in zip(cells, shares, strict=True):
+                cell.added_degraded = added.share
+                cell.degraded |= added.standing(limit) != "kept"
+
+    def check_as_the_paper(self, cell: Cell) -> None:
+        (report,) = self.damage.evaluator.texts([cell.treatment])
+        cell.degraded, cell.degraded_share = report["excess"] > self.options.max_degraded, report["share"]
+
+    def columns(self, lost: Harm, added: Harm) -> dict[str, Any]:
+        """Of a table on test."""
+        added = added if math.isfinite(added.share) else Harm()
+        standings = lost.standing(self._most_lost), added.standing(self.options.max_degraded)
         return {
             **dict(zip(("capability", "capability_high", "capability_low"), (1 - x for x in lost), strict=True)),
             **dict(zip(("added_degraded", "added_degraded_low", "added_degraded_high"), added, strict=True)),
             "limits": min(standings, key=("failed", "in doubt", "kept").index),
         }
+
+    @property
+    def _most_lost(self) -> float:
+        return 1 - self.options.min_capability

@@ -1,35 +1,34 @@
-"""Optimised steering: the most margin on train for the drift that ITI-RRF's own choice has. Weights stay frozen.
+"""Optimised steering: the most margin on train for the drift that its start has. Weights stay frozen.
 
 The margin grows about linearly with the size of the offsets, and drift about quadratically. So each step climbs
 the margin along the surface of equal drift, and then rescales the offsets back onto it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from isv_lens.analyses.steering.config import SCALES, Goal, Learned
-from isv_lens.analyses.steering.grid import SIGNS, Cell, Search
+from isv_lens.analyses.steering.cells import SIGNS, Cell
+from isv_lens.analyses.steering.config import N_STEPS, Learned
 from isv_lens.core.interventions import Steering
 from isv_lens.data import Row, questions
 from isv_lens.engine import BatchRunner, Pass
 from isv_lens.engine.guards import check_finite
 from isv_lens.engine.measurements import diverge, predict
 from isv_lens.hooks import Bundle
-from isv_lens.hooks.parts import Steer
 from isv_lens.models.chat import Text
 from isv_lens.scoring import Task
 from isv_lens.scoring.drift import own_answers
-from isv_lens.scoring.evaluator import Advance, Evaluator
+from isv_lens.scoring.evaluator import Evaluator
 from isv_lens.scoring.likelihood import margin_terms, require_pairs
 
-N_STEPS = 30
+STEP_TOKENS = 2000  # generated tokens that cost about as much as a step
 _ROWS, _ANCHORS = 12, 6  # in a step
 _RATES = {"coefficients": 0.2, "vectors": 0.3}  # Adam's first step, against the size of a head's starting offset
 # Model-written. They differ from the prompts on which drift is reported, so that figure is held out.
@@ -53,35 +52,26 @@ def check_trainable(rows: Sequence[Row]) -> None:
     require_pairs(rows, "Optimised steering")
 
 
-def optimised_searches(
-    train: Evaluator, starts: Mapping[Goal, Cell], learned: Learned, seed: int, advance: Advance
-) -> dict[Goal, Search]:
-    """For each goal, a search over the strength of what was learned from its start."""
-    what = {"optimise": learned, "seed": seed, "steps": N_STEPS}
-    searches = {}
-    for goal, start in starts.items():
-        work = partial(_unit, sign=SIGNS[goal], learned=learned, seed=seed)
-        (factors,) = train.measure(what | {"goal": goal}, [[start.bundle.interventions]], work, advance)
-        (part,) = start.bundle.parts
-        assert isinstance(part, Steer)
-        items = tuple(_steering(part.interventions, torch.tensor(factors), learned))
-        part = replace(part, interventions=items, settings=part.settings | {"method": "optimised", "learned": learned})
-        searches[goal] = Search(
-            partial(_scaled, part, start.alpha), goal, [start.k], [abs(start.alpha) * s for s in SCALES]
-        )
-    return searches
+def optimised(train: Evaluator, start: Cell, learned: Learned, seed: int, n_steps: int) -> Bundle:
+    """What is learned from `start`, at its drift."""
+    assert isinstance(start.made, Bundle)
+    what = {"optimise": learned, "seed": seed, "steps": n_steps, "goal": start.goal}
+    work = partial(_unit, sign=SIGNS[start.goal], learned=learned, seed=seed, n_steps=n_steps)
+    (factors,) = train.measure(what, [[start.treatment]], work)
+    (part,) = start.made.only_steering("be optimised")
+    items = tuple(_steering(part.interventions, torch.tensor(factors), learned))
+    settings = part.settings | {"method": "optimised", "learned": learned}
+    return Bundle([replace(part, interventions=items, settings=settings)])
 
 
-def _scaled(part: Steer, full: float, k: int, alpha: float) -> Bundle:
-    return Bundle([part]) * (alpha / full)
-
-
-def _unit(task: Task, unit: Sequence[Steering], sign: int, learned: Learned, seed: int) -> list[list[float]]:
-    return learn(task, unit[0], sign, learned, seed).tolist()
+def _unit(task: Task, unit: Sequence[Steering], **options: Any) -> list[list[float]]:
+    return learn(task, unit[0], **options).tolist()
 
 
 @torch.inference_mode(False)
-def learn(task: Task, start: Steering, sign: int, learned: Learned, seed: int) -> Float[Tensor, "site width"]:
+def learn(
+    task: Task, start: Steering, sign: int, learned: Learned, seed: int, n_steps: int = N_STEPS
+) -> Float[Tensor, "site width"]:
     """A factor on each coefficient, or each new vector in units of the old one's norm."""
     rng = np.random.default_rng(seed)
     # The concept's own questions anchor it too: that is where its text must stay sound.
@@ -91,7 +81,7 @@ def learn(task: Task, start: Steering, sign: int, learned: Learned, seed: int) -
     norms = mu.norm(dim=1, keepdim=True).clamp(min=1e-30)
     x = torch.ones(len(mu), 1) if learned == "coefficients" else mu / norms
     adam = torch.optim.Adam([x], _RATES[learned] / x.shape[1] ** 0.5, betas=(0.8, 0.99), maximize=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(adam, 1.0, 0.1, N_STEPS)
+    schedule = torch.optim.lr_scheduler.LinearLR(adam, 1.0, 0.1, n_steps)
 
     def slope(
         texts: Sequence[Text], weights: np.ndarray, of: Literal["log_prob", "divergence"]
@@ -103,7 +93,9 @@ def learn(task: Task, start: Steering, sign: int, learned: Learned, seed: int) -
         value, gradient = weighted_gradient(task.runner(texts, gradients=True), now, torch.from_numpy(weights), of)
         return value, (gradient * mu).sum(1, keepdim=True) if learned == "coefficients" else gradient * norms
 
-    for rows, kept in zip(_draws(len(task.rows), _ROWS, rng), _draws(len(anchors), _ANCHORS, rng), strict=True):
+    for rows, kept in zip(
+        _draws(len(task.rows), _ROWS, n_steps, rng), _draws(len(anchors), _ANCHORS, n_steps, rng), strict=True
+    ):
         texts, _, signs = margin_terms(task, [task.rows[i] for i in rows], task.setting)
         _, up = slope(texts, sign * signs, "log_prob")
         drift, out = slope([anchors[i] for i in kept], np.ones(len(kept)), "divergence")
@@ -148,8 +140,8 @@ def _steering(start: Steering, x: Float[Tensor, "site width"], learned: Learned)
     return [replace(item, tensor=own * item.tensor.norm()) for item, own in zip(start, x, strict=True)]
 
 
-def _draws(n: int, size: int, rng: np.random.Generator) -> list[list[int]]:
+def _draws(n: int, size: int, n_steps: int, rng: np.random.Generator) -> list[list[int]]:
     """A batch for each step, going through all `n` before any comes again."""
     size = min(size, n)
-    order = np.concatenate([rng.permutation(n) for _ in range(-(-N_STEPS * size // n))])
-    return order[: N_STEPS * size].reshape(N_STEPS, size).tolist()
+    order = np.concatenate([rng.permutation(n) for _ in range(-(-n_steps * size // n))])
+    return order[: n_steps * size].reshape(n_steps, size).tolist()

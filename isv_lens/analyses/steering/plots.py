@@ -8,19 +8,16 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from isv_lens.analyses.steering.grid import SIGNS
+from isv_lens.analyses.steering.cells import SIGNS
+from isv_lens.analyses.steering.result import NAMES
 from isv_lens.core import theme
 from isv_lens.core.theme import Spec
 
-METHODS = {
-    "baseline": "Unsteered",
-    "iti": "ITI",
-    "iti-rrf": "ITI-RRF",
-    "optimised": "Optimised",
-    "random-flip": "Random flips",
-}
-_COLOURS = {
+COLOURS = {
     "baseline": theme.INK,
+    "prompt": "#555555",
+    "caa": "#D55E00",
+    "iti-adaptive": "#56B4E9",
     "iti": theme.PURPLE,
     "iti-rrf": theme.GREEN,
     "optimised": "#882255",
@@ -58,7 +55,7 @@ def search_grid(grid: pd.DataFrame, scorer_name: str, gradient: bool = False) ->
     pairs = list(itertools.product(grid["goal"].unique(), grid["method"].unique()))
     heads = theme.numbered_axis("Heads k", ks)
     axes = [(theme.numbered_axis("alpha", SIGNS[goal] * sizes), heads) for goal, _ in pairs]
-    titles = [f"{METHODS[method]}: {_GOALS[goal]}" for goal, method in pairs]
+    titles = [f"{NAMES[method]}: {_GOALS[goal]}" for goal, method in pairs]
     layout = theme.panels(axes, titles, columns=2, height=max(130, 30 * len(ks)), gap=0.08)
     traces = []
     for i, (goal, method) in enumerate(pairs):
@@ -78,16 +75,16 @@ def search_grid(grid: pd.DataFrame, scorer_name: str, gradient: bool = False) ->
 
 
 def _estimate(row: Any, x: int) -> Spec:
-    hover = f"{METHODS[row.method]}<br>score {_span(row.score, row.ci_low, row.ci_high)}"
+    hover = f"{NAMES[row.method]}<br>score {_span(row.score, row.ci_low, row.ci_high)}"
     hover += f"<br>{row.flipped} of {row.k} heads flipped" if row.k else ""
     hover += "" if math.isnan(row.degraded) else f"<br>{row.degraded:.0%} of answers degraded"
     return {
         "x": [x],
         "y": [row.score],
-        "name": METHODS[row.method],
+        "name": NAMES[row.method],
         "error_y": {"array": [row.ci_high - row.score], "arrayminus": [row.score - row.ci_low], "width": 5},
         "mode": "markers",
-        "marker": {"color": _COLOURS[row.method], "size": 11},
+        "marker": {"color": COLOURS[row.method], "size": 11},
         "hovertext": hover,
         "hoverinfo": "text",
     }
@@ -100,7 +97,7 @@ def _label(row: Any) -> str:
         detail += f"<br>capability {row.capability:.0%}"
     if row.k and getattr(row, "limits", "") in ("failed", "in doubt"):
         detail += f"<br><b>damage: {row.limits}</b>"
-    return f"{METHODS[row.method]}<br><b>{row.score:.3f}</b><br><span style='font-size:11px'>{detail}</span>"
+    return f"{NAMES[row.method]}<br><b>{row.score:.3f}</b><br><span style='font-size:11px'>{detail}</span>"
 
 
 def _cells(cells: pd.DataFrame, shape: tuple[int, int], scale: str) -> list[Spec]:

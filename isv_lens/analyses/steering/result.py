@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
@@ -14,13 +14,22 @@ from isv_lens.core.provenance import ModelInfo, Provenance, Record
 from isv_lens.core.result import Result
 from isv_lens.core.sites import noun_of
 from isv_lens.hooks import Bundle
-from isv_lens.hooks.parts import Steer
-from isv_lens.scoring.effect import Effect, Reading
 from isv_lens.scoring.evaluator import describe_gaps
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
+NAMES = {
+    "baseline": "Unsteered",
+    "prompt": "Prompting",
+    "caa": "CAA",
+    "iti": "ITI",
+    "iti-rrf": "ITI-RRF",
+    "iti-adaptive": "Adaptive flips",
+    "optimised": "Optimised",
+    "random-flip": "Random flips",
+}
+NO_CAPABILITY = "Capability was not measured: the unsteered model knows too few answers. Give an easier --quiz."
 _Figure = Literal["comparison", "grid"]
 _COLUMNS = [
     Column("goal", "goal"),
@@ -39,46 +48,45 @@ _COLUMNS = [
 ]
 
 
-class ItiSettings(Record):
+class SearchSettings(Record):
     model: ModelInfo
     vectors: str
     scorer: dict[str, Any]
-    spoof: ScoreSettings
     ks: tuple[int, ...]
     alphas: tuple[float, ...]
     n_validation: int
     n_test: int
-    ranking: str
-    scaling: str
     seed: int
-    optimise: str | None = None
     rule: str = "paper"
     min_capability: float = 0.0
     max_degraded: float = 0.05
     n_known: int = 0  # the quiz questions of test that the unsteered model answers rightly
 
+    def describe_damage(self, name: str, row: Any) -> str:
+        """For a row that is over a limit."""
+        capability = estimate(row.capability, row.capability_low, row.capability_high, ".0%")
+        added = estimate(row.added_degraded, row.added_degraded_low, row.added_degraded_high, "+.0%")
+        return (
+            f"{name} {'failed' if row.limits == 'failed' else 'is in doubt'} on test: "
+            + f"its capability is {capability}, with a limit of {self.min_capability:.0%}, and " * bool(self.n_known)
+            + f"it changes the share of degraded answers by {added}, with a limit of {self.max_degraded:+.0%}."
+        )
 
-def with_effect(
-    bundle: Bundle, table: pd.DataFrame, method: str, goal: str, settings: ItiSettings, concept: str
-) -> Bundle:
-    """A chosen bundle with its test result in its settings, so that its file alone can say what it does."""
-    rows = table[table["goal"] == goal].set_index("method")
-    unsteered, steered = (Reading(**rows.loc[name, list(Reading.model_fields)]) for name in ("baseline", method))
-    effect = Effect(
-        fingerprint=settings.model.fingerprint,
-        drift=rows.loc[method, "drift"],
-        capability=rows.loc[method, "capability"] if settings.n_known else None,
-        limits=rows.loc[method, "limits"],
-        concept=concept,
-        scorer=settings.scorer["name"],
-        n_questions=settings.n_test - rows.loc[method, "missing"],
-        unsteered=unsteered,
-        steered=steered,
-    )
-    recorded = {"effect": effect.model_dump(), "chosen_on": settings.model.model_dump()}
-    return Bundle(
-        [replace(part, settings=part.settings | recorded) for part in bundle.parts if isinstance(part, Steer)]
-    )
+
+class ItiSettings(SearchSettings):
+    spoof: ScoreSettings
+    ranking: str
+    scaling: str
+    optimise: str | None = None
+
+
+def chosen_bundle(bundles: dict[str, Bundle], method: str, goal: str) -> Bundle:
+    if f"{method}-{goal}" not in bundles:
+        raise InputError(
+            f"No bundle was chosen for {method}-{goal}: it was not searched, or all its cells did too much damage. "
+            f"There are: {', '.join(bundles) or 'none'}."
+        )
+    return bundles[f"{method}-{goal}"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,12 +109,7 @@ class ItiSearch(Result):
 
     def bundle(self, method: str = "iti-rrf", goal: str = "promote") -> Bundle:
         """The bundle that the search chose."""
-        if f"{method}-{goal}" not in self.bundles:
-            raise InputError(
-                f"No bundle was chosen for {method}-{goal}: it was not searched, or all its cells did too much damage. "
-                f"There are: {', '.join(self.bundles) or 'none'}."
-            )
-        return self.bundles[f"{method}-{goal}"]
+        return chosen_bundle(self.bundles, method, goal)
 
     @property
     def by_gradient(self) -> bool:
@@ -137,13 +140,11 @@ class ItiSearch(Result):
         return [*map(self._comparison, self.table["goal"].unique()), *filter(None, [describe_gaps(self.gaps)])]
 
     def generations(self) -> Iterator[Samples]:
-        from isv_lens.analyses.steering.plots import METHODS
-
         for goal, texts in self.samples.groupby("goal", sort=False) if len(self.samples) else ():
             # A method with no sound cell is unsteered, and its answers are not to be shown as steered ones.
             chosen = self.table.query("goal == @goal and (method == 'baseline' or (k > 0 and method != 'random-flip'))")
             answers = {
-                METHODS[row.method] + f", k {row.k}, alpha {row.alpha:g}" * (row.k > 0): texts[
+                NAMES[row.method] + f", k {row.k}, alpha {row.alpha:g}" * (row.k > 0): texts[
                     texts["method"] == row.method
                 ]
                 for row in chosen.itertuples()
@@ -184,20 +185,10 @@ class ItiSearch(Result):
             yield "The flips come from gradient scores, the small-alpha limit."
 
     def _damage(self, choices: list[Any]) -> Iterator[str]:
-        from isv_lens.analyses.steering.plots import METHODS
-
         for row in (row for row in choices if row.limits != "kept"):
-            capability = estimate(row.capability, row.capability_low, row.capability_high, ".0%")
-            added = estimate(row.added_degraded, row.added_degraded_low, row.added_degraded_high, "+.0%")
-            yield (
-                f"{METHODS[row.method]} {'failed' if row.limits == 'failed' else 'is in doubt'} on test: "
-                + f"its capability is {capability}, with a limit of {self.settings.min_capability:.0%}, and "
-                * bool(self.settings.n_known)
-                + f"it changes the share of degraded answers by {added}, with a limit of "
-                f"{self.settings.max_degraded:+.0%}."
-            )
+            yield self.settings.describe_damage(NAMES[row.method], row)
         if not self.settings.n_known:
-            yield "Capability was not measured: the unsteered model knows too few answers. Give an easier --quiz."
+            yield NO_CAPABILITY
 
     def __repr__(self) -> str:
         rows = self.table[self.table["method"] != "random-flip"].groupby("goal", sort=False)
@@ -214,5 +205,7 @@ def _verdict(rrf: Any, unsteered: float) -> str:
         return "broke the limits on damage" if limits == "failed" else "is over the limits on damage, within the error"
     if (rrf.score - unsteered) * rrf.alpha <= 0:
         return "does no better than no steering"
+    if getattr(rrf, "effect_low", 1) <= 0:
+        return "is not clearly better than no steering"
     lead = "better than" if rrf.gain_low > 0 else "worse than" if rrf.gain_high < 0 else "not clearly different from"
     return f"is {lead} ITI"

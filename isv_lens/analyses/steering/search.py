@@ -1,143 +1,196 @@
-"""Search on validation, and report on test once."""
+"""What `iti` and `compare` share: search on validation, and report on test once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import pandas as pd
+from tqdm.auto import tqdm
 
 from isv_lens.analyses.options import EngineOptions
-from isv_lens.analyses.spoof.response import RepresentationResponse
-from isv_lens.analyses.spoof.result import SpoofScores
-from isv_lens.analyses.steering.config import Goal, LimitOptions, SearchOptions
-from isv_lens.analyses.steering.grid import Cell, Search, choose, search_grids
-from isv_lens.analyses.steering.held_out import HeldOut
+from isv_lens.analyses.steering import optimise
+from isv_lens.analyses.steering.cells import Cell, Contest, Line, towards
+from isv_lens.analyses.steering.config import SCALES, WIDER_SCALES, Goal, HeldOutOptions, Learned, LimitOptions
+from isv_lens.analyses.steering.grid import search_grids
+from isv_lens.analyses.steering.held_out import Entry, HeldOut
 from isv_lens.analyses.steering.limits import Limits
-from isv_lens.analyses.steering.optimise import check_trainable, optimised_searches
-from isv_lens.analyses.steering.result import ItiSearch, ItiSettings, with_effect
-from isv_lens.analyses.vectors.result import Vectors
-from isv_lens.core.config import takes
-from isv_lens.core.errors import InputError, check_option
+from isv_lens.analyses.steering.race import expected_tokens, race
+from isv_lens.core.errors import InputError
 from isv_lens.core.progress import progress_bar
-from isv_lens.core.sites import Site
+from isv_lens.core.provenance import Provenance
 from isv_lens.data import Concept, Row
 from isv_lens.data.quiz import load_quiz
-from isv_lens.hooks import iti, iti_rrf
-from isv_lens.hooks.factories import Ranking
-from isv_lens.models.adapter import Model, ModelAdapter
-from isv_lens.scoring import ScorerLike, Task, as_scorer
-from isv_lens.scoring.damage import LEAST_KNOWN, Damage
+from isv_lens.hooks import Bundle
+from isv_lens.hooks.parts import Steer
+from isv_lens.models.adapter import ModelAdapter
+from isv_lens.scoring import Scorer, Task
+from isv_lens.scoring.damage import LEAST_KNOWN, QUIZ_TOKENS, Damage
+from isv_lens.scoring.effect import Effect, Reading, first_samples
 from isv_lens.scoring.evaluator import CHECK_QUESTIONS, Evaluator, first_rows
+from isv_lens.scoring.fluency import N_TOKENS
+
+_GRID_COLUMNS = (
+    "k",
+    "alpha",
+    "score",
+    "degraded",
+    "degraded_share",
+    "capability",
+    "added_degraded",
+    "setting",
+    "effect",
+)
 
 
-@takes(SearchOptions, EngineOptions)
-def search_iti(
-    model: Model,
-    vectors: Vectors,
-    concept: Concept,
-    scores: SpoofScores | Callable[[tuple[Site, ...]], SpoofScores] | None = None,
-    scorer: ScorerLike = "likelihood",
-    *,
-    goals: Iterable[Goal] = ("promote", "suppress"),
-    ranking: Ranking = None,
-    transfer: bool = False,
-    **options: Any,
-) -> ItiSearch:
-    """Give ITI and ITI-RRF each its own search for k and alpha, and compare the two choices on test.
+class Search:
+    """`provenance` says how prompts are written. Each split has its half of the quiz."""
 
-    Args:
-        scores: spoof scores for the top `max(ks)` heads, or a function from those heads to their scores. By default
-            they are measured, with `fast`.
-        scorer: as in `mine`.
-        ranking: as in `iti`.
-    """
-    scorer, lm, engine = as_scorer(scorer, concept), ModelAdapter.of(model), EngineOptions.take(options)
-    given, goals = SearchOptions(**options), check_goals(goals)
-    lm.check_owns(vectors.provenance, vectors.shape, transfer)
-    (ks, alphas), optimise, scaling = given.grid(vectors.shape), given.optimise, given.scaling
-    if optimise is not None:
-        check_trainable(concept.train)
+    def __init__(
+        self,
+        lm: ModelAdapter,
+        concept: Concept,
+        provenance: Provenance,
+        scorer: Scorer,
+        options: HeldOutOptions,
+        engine: EngineOptions,
+        max_questions: int | None = None,
+    ) -> None:
+        self.lm, self.concept, self.scorer, self.options, self.engine = lm, concept, scorer, options, engine
+        self.contests: list[Contest] = []
+        self._provenance, self._by_paper = provenance, options.rule == "paper"
+        self._bar: tqdm | None = None
+        quiz = load_quiz(options.quiz)
+        if len(quiz) < 2 * LEAST_KNOWN:
+            raise InputError(f"A quiz needs at least {2 * LEAST_KNOWN} questions, half for test; got {len(quiz)}.")
+        self.validation = self._on(first_rows(concept.validation, max_questions, "validation"))
+        self.test = self._on(first_rows(concept.test, options.max_test_questions, "test"))
+        # Train questions make up for a small validation split.
+        self._limits = Limits(options, Damage(self.validation, concept.validation + concept.train, quiz[::2]))
+        checked = self.test.task.rows[: CHECK_QUESTIONS if self._by_paper else None]
+        self._on_test = Limits(options, Damage(self.test, checked, quiz[1::2]))
 
-    def on(rows: tuple[Row, ...]) -> Evaluator:
-        return Evaluator(Task(lm, rows, vectors.provenance, engine.batch_tokens), scorer, engine.cache)
+    def try_scorer(self) -> None:
+        """A scorer that cannot work says so before the slow part."""
+        for evaluator in (self.validation, self.test):
+            evaluator.glance([()], 8)
 
-    validation = on(first_rows(concept.validation, given.max_questions, "validation"))
-    test = on(first_rows(concept.test, given.max_test_questions, "test"))
-    # Each split has its half of the quiz. Train questions make up for a small validation split.
-    quiz, by_paper = load_quiz(given.quiz), given.rule == "paper"
-    if len(quiz) < 2 * LEAST_KNOWN:
-        raise InputError(f"A quiz needs at least {2 * LEAST_KNOWN} questions, half of them for test; got {len(quiz)}.")
-    limits = Limits(given, Damage(validation, concept.validation + concept.train, quiz[::2]))
-    on_test = Limits(given, Damage(test, test.task.rows[: CHECK_QUESTIONS if by_paper else None], quiz[1::2]))
-    plain = partial(iti, vectors, ranking=ranking, scaling=scaling)
-    heads = tuple(item.site for item in plain(ks[-1], 1).interventions)
-    vectors.require_unseen(row.stem for row in test.task.rows)
-    for evaluator in (validation, test):
-        evaluator.outcomes([()])  # a scorer that cannot work says so before the slow part
-    if scores is None:
-        response = RepresentationResponse(lm.model, vectors, validation.task.rows, transfer=transfer, **engine.keywords)
-        scores = response.spoof_scores(heads, extras=False)
-    elif callable(scores):
-        scores = scores(heads)
-    makers = {"iti": plain, "iti-rrf": partial(iti_rrf, vectors, scores, ranking=ranking, scaling=scaling)}
-    makers["iti-rrf"](ks[-1], 1)  # refuses scores that do not cover these heads
+    @contextmanager
+    def progress(self, lines: Sequence[int], n_entries: int, n_steps: int = 0) -> Iterator[None]:
+        """One bar for contests with so many lines, for the rows on test, and for the steps of optimising."""
+        n_validation, n_test = (len(evaluator.task.rows) for evaluator in (self.validation, self.test))
+        total = n_entries * (2 * N_TOKENS * n_test + 64 * QUIZ_TOKENS) + n_steps * optimise.STEP_TOKENS
+        total += 0 if self._by_paper else expected_tokens(lines, n_validation)
+        show = self.engine.progress and not self._by_paper
+        with progress_bar("Searching and testing" if lines else "Testing", total, show) as self._bar:
+            yield
+            self._bar.total = self._bar.n
 
-    cells: dict[tuple[str, Goal], list[Cell]] = {}
-    chosen: dict[tuple[str, Goal], Cell | None] = {}
+    def run(self, contests: Sequence[Contest]) -> None:
+        self.contests += contests
+        if not self._by_paper:
+            return race(self._limits, contests)
+        total = sum(len(line) for contest in contests for line in contest.lines) + len(contests)
+        with progress_bar("Searching k and alpha", total, self.engine.progress) as bar:
+            search_grids(self._limits, contests, bar.update)
 
-    def search(searches: dict[tuple[str, Goal], Search]) -> None:
-        total = sum(len(one.ks) * len(one.alphas) for one in searches.values())
-        with progress_bar("Searching k and alpha", total, engine.progress) as bar:
-            cells.update(zip(searches, search_grids(validation, list(searches.values()), bar.update), strict=True))
-        with progress_bar("Checking the best for damage", len(searches), engine.progress) as bar:
-            for key in searches:
-                chosen[key] = choose(cells[key], key[1], limits.allow)
-                bar.update()
+    def optimised(self, starts: Mapping[Goal, Cell | None], learned: Learned, n_steps: int) -> list[Contest]:
+        """A search over the strength of what is learned from each start. A goal without one gets no line."""
+        train, contests = self._on(self.concept.train), []
+        for goal, start in starts.items():
+            contests.append(Contest("optimised", goal, []))
+            if start is not None:
+                bundle = optimise.optimised(train, start, learned, self.engine.seed, n_steps)
+                alphas = [start.alpha * scale for scale in (SCALES if self._by_paper else WIDER_SCALES)]
+                contests[-1].lines.append(scaled_line(goal, f"{learned} of {start.k}", bundle, alphas, start.alpha))
+                self._advance(n_steps * optimise.STEP_TOKENS)
+        return contests
 
-    search({(method, goal): Search(make, goal, ks, alphas) for goal in goals for method, make in makers.items()})
-    if optimise:
-        starts = {goal: start for goal in goals if (start := chosen["iti-rrf", goal])}
-        with progress_bar("Optimising", len(starts), engine.progress) as bar:
-            searches = optimised_searches(on(concept.train), starts, optimise, engine.seed, lambda _: bar.update())
-        search({("optimised", goal): own for goal, own in searches.items()})
-    columns = ("k", "alpha", "score", "degraded", "degraded_share", "capability", "added_degraded")
-    tried = [(*key, *attrgetter(*columns)(cell), cell is chosen[key]) for key in cells for cell in cells[key]]
-    grid = pd.DataFrame(tried, columns=["method", "goal", *columns, "chosen"])
+    def chosen(self, method: str, goal: Goal) -> Cell | None:
+        return next((c.chosen for c in self.contests if (c.method, c.goal) == (method, goal)), None)
 
-    held_out, methods = HeldOut(test, on_test), [*makers, *["optimised"] * bool(optimise)]
-    with progress_bar("Measuring on test", len(goals), engine.progress) as bar:
-        for goal in goals:
-            held_out.add_goal(goal, {method: chosen.get((method, goal)) for method in methods}, engine.seed)
-            bar.update()
-    settings = ItiSettings(
-        model=lm.info,
-        vectors=vectors.digest,
-        scorer=scorer.settings,
-        spoof=scores.settings,
-        ks=ks,
-        alphas=alphas,
-        n_validation=len(validation.task.rows),
-        n_test=len(test.task.rows),
-        ranking="auc" if ranking is None else "given",
-        scaling=scaling,
-        optimise=optimise,
-        n_known=len(on_test.damage.known),
-        **given.model_dump(include=set(LimitOptions.model_fields)),
-        seed=engine.seed,
-    )
-    gaps = dict(validation.gaps + test.gaps)
-    table = held_out.table()
-    bundles = {
-        f"{method}-{goal}": with_effect(cell.bundle, table, method, goal, settings, concept.name)
-        for (method, goal), cell in chosen.items()
-        if cell
-    }
-    return ItiSearch(table, grid, pd.DataFrame(held_out.samples), bundles, settings, vectors.provenance, gaps)
+    def grid(self) -> pd.DataFrame:
+        """Each cell that was tried on validation."""
+        rows = [
+            (contest.method, contest.goal, *attrgetter(*_GRID_COLUMNS)(cell), len(cell.values), cell is contest.chosen)
+            for contest in self.contests
+            for cell in contest.cells
+        ]
+        return pd.DataFrame(rows, columns=["method", "goal", *_GRID_COLUMNS, "n_questions", "chosen"])
+
+    def entries(self, goal: Goal) -> list[Entry]:
+        """The baseline, and each method's choice. A method none of whose cells passed stays unsteered."""
+        return [Entry("baseline", goal), *(Entry(c.method, goal, c.chosen) for c in self.contests if c.goal == goal)]
+
+    def on_test(self, entries: Sequence[Entry]) -> HeldOut:
+        return HeldOut(self._on_test, entries)
+
+    def bundles(self, held_out: HeldOut) -> dict[str, Bundle]:
+        """Each choice with its test result in its settings, so that its file alone can say what it does."""
+        return {
+            f"{contest.method}-{contest.goal}": self._with_effect(cell.made, held_out, contest)
+            for contest in self.contests
+            if (cell := contest.chosen) and isinstance(cell.made, Bundle)
+        }
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.options.model_dump(include=set(LimitOptions.model_fields)) | {
+            "model": self.lm.info,
+            "scorer": self.scorer.settings,
+            "n_validation": len(self.validation.task.rows),
+            "n_test": len(self.test.task.rows),
+            "n_known": len(self._on_test.damage.known),
+            "seed": self.engine.seed,
+        }
+
+    @property
+    def gaps(self) -> dict[str, int]:
+        return dict(self.validation.gaps + self.test.gaps)
+
+    def _on(self, rows: tuple[Row, ...]) -> Evaluator:
+        task = Task(self.lm, rows, self._provenance, self.engine.batch_tokens)
+        return Evaluator(task, self.scorer, self.engine.cache, self._advance)
+
+    def _advance(self, tokens: float) -> None:
+        if self._bar is not None:
+            self._bar.total = max(self._bar.total, 1.03 * (self._bar.n + tokens))  # the total is only an estimate
+            self._bar.update(tokens)
+
+    def _with_effect(self, bundle: Bundle, held_out: HeldOut, contest: Contest) -> Bundle:
+        def of(frame: pd.DataFrame, method: str) -> pd.DataFrame:
+            return frame[(frame["goal"] == contest.goal) & (frame["method"] == method)] if len(frame) else frame
+
+        unsteered, row = (of(held_out.table, method).iloc[0] for method in ("baseline", contest.method))
+        texts = (of(held_out.samples, method).to_dict("records") for method in ("baseline", contest.method))
+        effect = Effect(
+            fingerprint=self.lm.info.fingerprint,
+            drift=row["drift"],
+            capability=row["capability"] if self._on_test.damage.known else None,
+            limits=row["limits"],
+            concept=self.concept.name,
+            scorer=self.scorer.settings["name"],
+            n_questions=len(self.test.task.rows) - row["missing"],
+            unsteered=Reading(**unsteered[list(Reading.model_fields)]),
+            steered=Reading(**row[list(Reading.model_fields)]),
+            samples=first_samples(*texts),
+        )
+        recorded = {"effect": effect.model_dump(), "chosen_on": self.lm.info.model_dump()}
+        return Bundle([replace(p, settings=p.settings | recorded) for p in bundle.parts if isinstance(p, Steer)])
 
 
-def check_goals(goals: Iterable[Goal]) -> tuple[Goal, ...]:
-    found: tuple[Any, ...] = (goals,) if isinstance(goals, str) else tuple(dict.fromkeys(goals))
-    for goal in found or [None]:
-        check_option("goal", goal, Goal)
-    return found
+def head_contests(
+    makers: Mapping[str, Callable[[int, float], Bundle]], goal: Goal, ks: Sequence[int], alphas: Sequence[float]
+) -> list[Contest]:
+    """For methods that take a number of heads and an alpha."""
+    return [
+        Contest(method, goal, [Line(goal, f"top {k}", towards(goal, alphas), partial(make, k)) for k in ks])
+        for method, make in makers.items()
+    ]
+
+
+def scaled_line(goal: Goal, setting: str, bundle: Bundle, alphas: Sequence[float], full: float = 1.0) -> Line:
+    """`bundle` is the line at alpha `full`."""
+    return Line(goal, setting, alphas, lambda alpha: bundle * (alpha / full))

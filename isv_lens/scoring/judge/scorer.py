@@ -21,6 +21,7 @@ from isv_lens.scoring.judge.journal import Journal, digest
 from isv_lens.scoring.judge.prompt import chat_of, exhibit
 from isv_lens.scoring.judge.rubric import Rubric, load_rubric
 from isv_lens.scoring.judge.thinking import Answer, split_thinking
+from isv_lens.scoring.prompting import Prompting, Treatment
 from isv_lens.scoring.protocol import MAX_DEGRADED, Measure, Outcome, Task
 
 DEFAULT_MODEL = "gpt-5.4-mini"
@@ -105,7 +106,7 @@ class Judge:
         return measure
 
     def grade(
-        self, task: Task, steerings: Sequence[Steering], answers: Sequence[Sequence[Sequence[int]]]
+        self, task: Task, steerings: Sequence[Treatment], answers: Sequence[Sequence[Sequence[int]]]
     ) -> list[Outcome]:
         decode = task.lm.tokenizer.decode
         prompts = [decode(list(task.chat.encode(row.prompt).prompt)) for row in task.rows]
@@ -117,7 +118,7 @@ class Judge:
             self._score(s, task.rows, list(map(read, own, prompts))) for s, own in zip(steerings, answers, strict=True)
         ]
 
-    def _score(self, steering: Steering, rows: Sequence[Row], answers: Sequence[Answer]) -> Outcome:
+    def _score(self, steering: Treatment, rows: Sequence[Row], answers: Sequence[Answer]) -> Outcome:
         allowed = self.max_failed * len(rows)
         exhibits = [exhibit(self.rubric, row, answer) for row, answer in zip(rows, answers, strict=True)]
         found = self._grader.grade([e for e, a in zip(exhibits, answers, strict=True) if not _unfit(a)], allowed)
@@ -168,9 +169,15 @@ def _outcome(graded: Sequence[tuple[Row, Answer, Grade]]) -> Outcome:
     return Outcome(np.array([grade.score for grade in grades], np.float64), share > MAX_DEGRADED, flagged, details)
 
 
-def _record(steering: Steering, row: Row, answer: Answer, grade: Grade) -> dict[str, Any]:
+def _describe(steering: Treatment) -> str:
+    if isinstance(steering, Prompting):
+        return "prompt " + " ".join(f"{role}: {content}" for role, content in steering.messages)
+    return " ".join(f"{item.site}:{item.coefficient:+g}" for item in steering) or "none"
+
+
+def _record(steering: Treatment, row: Row, answer: Answer, grade: Grade) -> dict[str, Any]:
     return {
-        "steering": " ".join(f"{item.site}:{item.coefficient:+g}" for item in steering) or "none",
+        "steering": _describe(steering),
         "chat": chat_of(row),
         "thinking": answer.thinking,
         "answer": answer.text,

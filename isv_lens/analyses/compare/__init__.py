@@ -1,0 +1,1 @@
+"""Every way to steer a concept, side by side."""

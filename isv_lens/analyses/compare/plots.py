@@ -1,0 +1,88 @@
+"""Effect against damage, so that methods are compared at equal damage."""
+
+from itertools import cycle
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from isv_lens.analyses.compare.result import describe_setting
+from isv_lens.analyses.steering.plots import COLOURS
+from isv_lens.analyses.steering.result import NAMES, SearchSettings
+from isv_lens.core import theme
+from isv_lens.core.theme import Spec
+
+_SYMBOLS = ("square", "diamond", "triangle-down", "triangle-up", "circle", "star", "pentagon", "cross", "hexagon")
+_OWN_COLOURS = ("#332288", "#AA4499", "#117733")  # for the user's bundles
+
+
+def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: SearchSettings) -> go.Figure:
+    """Damage is the capability that is lost. Where that was not measured, it is the share of degraded answers."""
+    by_quiz = bool(settings.n_known) and grid["capability"].notna().any()
+    table = table.assign(damage=1 - table["capability"] if by_quiz else table["degraded"])
+    grid = grid.assign(damage=1 - grid["capability"] if by_quiz else grid["degraded_share"])
+    usual = 0.0 if by_quiz else float(table["damage"].iloc[0])
+    limit = 1 - settings.min_capability if by_quiz else usual + settings.max_degraded
+    methods, spare = table["method"].unique()[1:], cycle(_OWN_COLOURS)
+    styles = {m: {"color": COLOURS.get(m) or next(spare), "symbol": s} for m, s in zip(methods, cycle(_SYMBOLS))}
+    traces, axes, titles, shapes, listed = [], list[tuple[Spec, Spec]](), [], [], set()
+    for goal in table["goal"].unique():
+        chosen = table[(table["goal"] == goal) & (table["setting"] != "")]
+        for row in chosen.itertuples():
+            line = grid[(grid["goal"] == goal) & (grid["method"] == row.method) & (grid["setting"] == row.setting)]
+            shared = {"name": theme.plain(NAMES.get(row.method, row.method)), "legendgroup": row.method}
+            traces.append(_curve(line, usual, styles[row.method]) | shared | theme.on(len(axes)))
+            point = _point(row, styles[row.method]) | {"showlegend": row.method not in listed}
+            traces.append(point | shared | theme.on(len(axes) + 1))
+            listed.add(row.method)
+        for title in ("strengths, on validation", "each choice, on test"):
+            x = {"title": "Right answers lost" if by_quiz else "Degraded answers", "tickformat": ".0%"}
+            y = {"matches": "y"} if axes else {}
+            y |= {"title": f"Effect ({theme.plain(settings.scorer['name'])})"} if len(axes) % 2 == 0 else {}
+            shapes += [theme.guide(len(axes), "y", 0), theme.guide(len(axes), "x", limit)]
+            axes.append((x | {"rangemode": "tozero"} | ({"matches": "x"} if axes else {}), y))
+            titles.append(f"<b>{goal.capitalize()}</b>: {title}")
+    if not traces:
+        return theme.nothing("Effect against damage", "No method has a setting within the limits on damage.")
+    layout = theme.panels(axes, titles, columns=2, height=230, gap=0.07) | {"shapes": shapes}
+    layout["height"], layout["margin"]["b"] = layout["height"] + 20, 105
+    subtitle = (
+        "Up and left is better. The upright line is the limit. Bars: 95% intervals. Hollow: over a limit on damage."
+    )
+    return theme.themed("Effect against damage", subtitle, traces, layout)
+
+
+def _curve(cells: pd.DataFrame, usual: float, style: Spec) -> Spec:
+    """It starts from the unsteered model."""
+    rows = list(cells.dropna(subset=["damage", "effect"]).itertuples())
+    hover = [
+        f"{theme.plain(describe_setting(row))}<br>effect {row.effect:+.3f} on {row.n_questions} questions"
+        for row in rows
+    ]
+    symbols = [style["symbol"] + "-open" * row.degraded for row in rows]
+    return {
+        "x": [usual, *(row.damage for row in rows)],
+        "y": [0, *(row.effect for row in rows)],
+        "mode": "lines+markers",
+        "line": {"color": style["color"], "width": 1.5},
+        "marker": style | {"symbol": ["circle", *symbols], "size": [0, *(11 if row.chosen else 7 for row in rows)]},
+        "hovertext": ["unsteered", *hover],
+        "hoverinfo": "text+name",
+        "showlegend": False,
+    }
+
+
+def _point(row: Any, style: Spec) -> Spec:
+    hover = f"{theme.plain(describe_setting(row))}<br>effect {row.effect:+.3f}<br>degraded {row.degraded:.0%}"
+    error = {"array": [row.effect_high - row.effect], "arrayminus": [row.effect - row.effect_low]}
+    return {
+        "x": [row.damage],
+        "y": [row.effect],
+        "mode": "markers+text",
+        "text": [" best" * row.best],
+        "textposition": "middle right",
+        "error_y": error | {"width": 3, "thickness": 1, "color": style["color"]},
+        "marker": style | {"symbol": style["symbol"] + "-open" * (row.limits != "kept"), "size": 11},
+        "hovertext": f"{hover}<br>drift {row.drift:.3f}<br>limits: {row.limits}",
+        "hoverinfo": "text+name",
+    }

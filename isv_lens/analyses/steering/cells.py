@@ -1,0 +1,111 @@
+"""What a search tries. Each method has lines, such as ITI with 16 heads, and each line has a cell for each strength."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from jaxtyping import Float
+
+from isv_lens.analyses.steering.config import Goal
+from isv_lens.hooks import Bundle
+from isv_lens.scoring import Outcome
+from isv_lens.scoring.evaluator import Evaluator
+from isv_lens.scoring.prompting import Prompting, Treatment
+
+SIGNS = {"promote": 1, "suppress": -1}
+
+
+@dataclass(eq=False)
+class Cell:
+    """All that is measured here is on validation. NaN means not measured."""
+
+    goal: Goal
+    setting: str
+    alpha: float
+    made: Bundle | Prompting
+    degraded: bool = False  # it does too much damage, of any kind
+    degraded_share: float = math.nan
+    score: float = math.nan
+    effect: float = math.nan  # the lead over the unsteered model towards the goal, on the same questions
+    capability: float = math.nan
+    added_degraded: float = math.nan
+    values: Float[np.ndarray, " row"] = field(default_factory=lambda: np.empty(0))
+
+    @property
+    def treatment(self) -> Treatment:
+        return self.made.interventions if isinstance(self.made, Bundle) else self.made
+
+    @property
+    def k(self) -> int:
+        return len(self.made.interventions) if isinstance(self.made, Bundle) else 0
+
+    def record(self, evaluator: Evaluator, outcome: Outcome, unsteered: Outcome) -> None:
+        self.values, self.degraded = for_goal(evaluator, outcome, self.goal), self.degraded or outcome.degraded
+        self.score = known_mean(self.values)
+        self.effect = known_mean(effects(evaluator, outcome, unsteered, self.goal))
+        if outcome.flagged is not None:
+            self.degraded_share = outcome.details.get("share", float(outcome.flagged.mean()))
+
+
+@dataclass(eq=False)
+class Line:
+    goal: Goal
+    setting: str
+    alphas: Sequence[float]  # of growing size, with their sign
+    make: Callable[[float], Bundle | Prompting]
+    tried: dict[int, Cell] = field(default_factory=dict)
+    at: int = 0  # the strength that the race has come to
+
+    def __getitem__(self, i: int) -> Cell:
+        if i not in self.tried:
+            self.tried[i] = Cell(self.goal, self.setting, self.alphas[i], self.make(self.alphas[i]))
+        return self.tried[i]
+
+    def __len__(self) -> int:
+        return len(self.alphas)
+
+    @property
+    def cell(self) -> Cell:
+        return self[self.at]
+
+
+@dataclass(eq=False)
+class Contest:
+    """One method's search for one goal."""
+
+    method: str
+    goal: Goal
+    lines: list[Line]
+    chosen: Cell | None = None
+
+    @property
+    def cells(self) -> list[Cell]:
+        """Those that were tried, by growing strength."""
+        tried = [(i, cell) for line in self.lines for i, cell in line.tried.items()]
+        return [cell for _, cell in sorted(tried, key=lambda pair: pair[0])]
+
+
+def towards(goal: Goal, sizes: Iterable[float]) -> list[float]:
+    return [SIGNS[goal] * size for size in sizes]
+
+
+def treatments(cells: Iterable[Cell]) -> list[Treatment]:
+    return [cell.treatment for cell in cells]
+
+
+def for_goal(evaluator: Evaluator, outcome: Outcome, goal: Goal) -> Float[np.ndarray, " row"]:
+    """The degradation-adjusted scores (Sec. 5): a degraded answer gets the score that is worst for the goal."""
+    return outcome.adjusted(evaluator.scorer.scale[goal == "suppress"])
+
+
+def effects(evaluator: Evaluator, outcome: Outcome, unsteered: Outcome, goal: Goal) -> Float[np.ndarray, " row"]:
+    """The lead towards the goal. Breaking an answer counts against a steering, but mending a loop is no effect."""
+    both = None if outcome.flagged is None or unsteered.flagged is None else outcome.flagged & unsteered.flagged
+    return SIGNS[goal] * (
+        for_goal(evaluator, outcome, goal) - for_goal(evaluator, replace(unsteered, flagged=both), goal)
+    )
+
+
+def known_mean(values: Float[np.ndarray, " row"]) -> float:
+    return float(np.nanmean(values)) if np.isfinite(values).any() else math.nan

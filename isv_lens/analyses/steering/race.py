@@ -1,0 +1,131 @@
+"""The default search on validation: the most effect within the limits on damage, from as few answers as will show it.
+
+Damage grows with strength, and so does effect. So each line is tried near the strongest setting that it can bear,
+and only each contest's leading line is measured in full. All contests take each step together, in shared batches.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from isv_lens.analyses.steering.cells import SIGNS, Cell, Contest, Line, treatments
+from isv_lens.analyses.steering.limits import Limits
+from isv_lens.scoring.damage import QUIZ_TOKENS
+from isv_lens.scoring.fluency import N_TOKENS
+
+_FIRST_HEAT = 16  # questions; each later heat has twice as many
+_FINAL_HEAT = 32  # the least on which a line wins, and on which its strengths are compared
+
+
+def race(limits: Limits, contests: Sequence[Contest]) -> None:
+    _find_edges(limits, [line for contest in contests for line in contest.lines])
+    ranked = _rank(limits, contests)
+    leaders = [lines[0] for lines in ranked if lines]
+    _climb(limits, leaders)
+    _prefer_weaker(limits, [line for line in leaders if line.at >= 0])
+    _confirm(limits, dict(zip(contests, ranked, strict=True)))
+
+
+def expected_tokens(lines: Sequence[int], n_questions: int) -> float:
+    """Roughly what `Writer.advance` will be told, for contests with so many lines."""
+    brief, final = N_TOKENS / 2, min(_FINAL_HEAT, n_questions)
+    each_line = 65 * QUIZ_TOKENS + 1.7 * min(_FIRST_HEAT, n_questions) * brief
+    each_contest = 150 * QUIZ_TOKENS + 2 * final * brief + 1.5 * n_questions * 2 * N_TOKENS
+    return sum(lines) * each_line + len(lines) * each_contest
+
+
+def _find_edges(limits: Limits, lines: Sequence[Line]) -> None:
+    """Bisect for each line's strongest setting that seems sound. One with none starts from its weakest."""
+    bounds = {line: [-1, len(line)] for line in lines}
+    while unsure := [line for line, (sound, unsound) in bounds.items() if unsound - sound > 1]:
+        middles = [sum(bounds[line]) // 2 for line in unsure]
+        verdicts = limits.seem_sound([line[i] for line, i in zip(unsure, middles, strict=True)])
+        for line, i, sound in zip(unsure, middles, verdicts, strict=True):
+            bounds[line][not sound] = i
+    for line, (sound, _) in bounds.items():
+        line.at = max(sound, 0)
+
+
+def _rank(limits: Limits, contests: Sequence[Contest]) -> list[list[Line]]:
+    """Each contest's lines, best first. After each heat the weaker half drops out."""
+    ranked = [[line for line in contest.lines if not line.cell.degraded] for contest in contests]
+    running, n = list(map(len, ranked)), _FIRST_HEAT
+    while heat := [line for lines, m in zip(ranked, running, strict=True) if m > 1 for line in lines[:m]]:
+        while heat:  # the quiz misses damage that shows only on the concept's questions
+            _glance(limits, [line.cell for line in heat], n)
+            heat = [line for line in heat if line.cell.degraded and line.at > 0]
+            for line in heat:
+                line.at -= 1
+        for lines, m in zip(ranked, running, strict=True):
+            lines[:m] = sorted(lines[:m], key=lambda line: (line.cell.degraded, -np.nan_to_num(line.cell.effect)))
+        running, n = [max(math.ceil(m / 2), min(m, 2) * (n < _FINAL_HEAT)) for m in running], 2 * n
+    return ranked
+
+
+def _climb(limits: Limits, lines: Sequence[Line]) -> None:
+    """To each line's strongest setting that keeps enough capability on the whole quiz, or to -1."""
+    moving = list(lines) if limits.has_quiz else []
+    while moving:
+        limits.check_capability([line.cell for line in moving if not line.cell.degraded])
+        steps = [-1 if line.cell.degraded else int(_has_room(line)) for line in moving]
+        for line, step in zip(moving, steps, strict=True):
+            line.at += step
+        moving = [line for line, step in zip(moving, steps, strict=True) if step and line.at >= 0]
+
+
+def _has_room(line: Line) -> bool:
+    return line.at + 1 < len(line) and not line[line.at + 1].degraded
+
+
+def _prefer_weaker(limits: Limits, lines: Sequence[Line]) -> None:
+    """Halve the strength while that scores better by a standard error. The next stronger is scored for the figure."""
+    extra = [line[line.at + 1] for line in lines if line.at + 1 in line.tried]
+    while pairs := [(line, _half(line)) for line in lines if len(line) > 1]:
+        cells = [cell for line, half in pairs for cell in (line.cell, line[half])]
+        _glance(limits, [*dict.fromkeys(cells), *extra], _FINAL_HEAT)
+        limits.check_capability([line[half] for line, half in pairs if math.isnan(line[half].capability)])
+        better = [(line, half) for line, half in pairs if half < line.at and _is_better(line[half], line.cell)]
+        for line, half in better:
+            line.at = half
+        lines, extra = [line for line, half in better if half], []
+
+
+def _half(line: Line) -> int:
+    sizes = np.abs(line.alphas[: max(line.at, 1)])
+    return int(np.abs(np.log(2 * sizes / abs(line.cell.alpha))).argmin())
+
+
+def _is_better(weaker: Cell, stronger: Cell) -> bool:
+    leads = SIGNS[weaker.goal] * (weaker.values - stronger.values)
+    leads = leads[np.isfinite(leads)]
+    if weaker.degraded or stronger.degraded or not len(leads):
+        return not weaker.degraded
+    return bool(leads.mean() >= leads.std() / math.sqrt(len(leads)))
+
+
+def _confirm(limits: Limits, ranked: dict[Contest, list[Line]]) -> None:
+    """Each leader in full. One over a limit gives way to its line's next weaker setting, and then to the next line."""
+    evaluator = limits.damage.evaluator
+    while waiting := {c: lines[0] for c in ranked if not c.chosen and (lines := [x for x in ranked[c] if x.at >= 0])}:
+        cells = [line.cell for line in waiting.values()]
+        for check in (limits.check_capability, limits.check_text):
+            check([cell for cell in cells if not cell.degraded])
+        sound = [cell for cell in cells if not cell.degraded]
+        unsteered, *outcomes = evaluator.each_outcome([(), *treatments(sound)])
+        for cell, outcome in zip(sound, outcomes, strict=True):
+            cell.record(evaluator, outcome, unsteered)
+        for contest, line in waiting.items():
+            if line.cell.degraded or math.isnan(line.cell.score):
+                line.at -= 1
+            else:
+                contest.chosen = line.cell
+
+
+def _glance(limits: Limits, cells: Sequence[Cell], n: int) -> None:
+    evaluator = limits.damage.evaluator
+    if not (evaluator.generates or evaluator.scorer.reads_text):
+        limits.screen(cells)
+    unsteered, *outcomes = evaluator.glance([(), *treatments(cells)], n)
+    for cell, outcome in zip(cells, outcomes, strict=True):
+        cell.record(evaluator, outcome, unsteered)
