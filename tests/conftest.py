@@ -56,6 +56,16 @@ def smol():
     return isv.load_model("smollm2-135m", dtype="float32")
 
 
+@pytest.fixture
+def quick(monkeypatch):
+    """All generated text counts as sound, and drift is measured on next to nothing."""
+    from tests.support.scripted import script_texts
+
+    script_texts(monkeypatch, lambda steering, n: 0.0)
+    monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
+    monkeypatch.setattr("isv_lens.scoring.drift._N_TOKENS", 2)
+
+
 def pytest_collection_modifyitems(items):
     has_bridge = not version("transformer-lens").startswith("3.")
     for item in items:

@@ -22,7 +22,7 @@ def sound_text(monkeypatch):
 
 def search(case, scorer="likelihood", concept=None, **options):
     scores = case.response().spoof_scores(case.vectors.shape.all_heads(), "gradient")
-    options = {"ks": [2, 6], "alphas": [1, 2, 3], "goals": ["promote"]} | options
+    options = {"ks": [2, 6], "alphas": [1, 2, 3], "goals": ["promote"], "rule": "paper"} | options
     return isv.search_iti(case.model, case.vectors, concept or case.concept, scores, scorer, **options)
 
 
@@ -37,7 +37,7 @@ def cell(found, method="iti", goal="promote"):
 
 def test_rrf_wins_on_the_constructed_model_where_iti_cancels_itself(known):
     model, concept = isv.load_model(known), constructed.concept()
-    found = isv.search_iti(model, isv.fit_vectors(model, concept), concept, ks=[4], alphas=[1, 5])
+    found = isv.search_iti(model, isv.fit_vectors(model, concept), concept, None, "likelihood", ks=[4], alphas=[1, 5])
     rrf = found.table.query("method == 'iti-rrf'")
     assert (rrf.alpha.tolist(), rrf.flipped.tolist()) == ([5, -5], [1, 1])
     assert (rrf.gain_low > 0).all()

@@ -15,7 +15,7 @@ from tests.support.scripted import script_texts
 
 @pytest.fixture
 def task(case, monkeypatch):
-    monkeypatch.setattr(optimise, "N_STEPS", 8)
+    monkeypatch.setattr("isv_lens.analyses.steering.iti.N_STEPS", 8)
     monkeypatch.setattr(optimise, "ANCHORS", optimise.ANCHORS[:3])
     monkeypatch.setattr("isv_lens.scoring.drift._N_TOKENS", 4)
     return Task(ModelAdapter(case.model), case.concept.train, case.vectors.provenance)
@@ -54,7 +54,7 @@ def test_it_gains_on_train_within_the_bound_and_leaves_the_weights_alone(case, t
 
 def test_it_joins_the_table_and_passes_the_same_text_check(case, task, monkeypatch, tmp_path):
     scores = case.response().spoof_scores(case.vectors.shape.all_heads(), "gradient")
-    options = {"ks": [4], "alphas": [1], "goals": ["promote"], "optimise": "vectors"}
+    options = {"ks": [4], "alphas": [1], "goals": ["promote"], "optimise": "vectors", "rule": "paper"}
     script_texts(monkeypatch, lambda steering, n: 0.0)
     found = isv.ItiSearch.load(
         isv.search_iti(case.model, case.vectors, case.concept, scores, **options).save(tmp_path / "s")

@@ -12,7 +12,7 @@ from tests.support.judge_server import JudgeServer
 from tests.support.scripted import script_texts
 
 MINE = ["mine", "--alphas", "-0.2,-0.1,0.1,0.2", "--out", "out"]
-ITI = ["iti", "--ks", "2,4", "--alphas", "1,2", "--out", "out"]
+ITI = ["iti", "--ks", "2,4", "--alphas", "1,2", "--rule", "paper", "--out", "out"]
 
 
 @pytest.fixture(autouse=True)

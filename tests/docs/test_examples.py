@@ -40,7 +40,7 @@ def small(smol, monkeypatch, tmp_path):
     prompts.to_csv("prompts.csv", index=False)
     for label, side in prompts.groupby("label"):
         Path(f"{label}.txt").write_text("\n".join(side.prompt))
-    load, plan, answers = isv.load_concept, loader.plan_model, Task.answers
+    load, plan, write = isv.load_concept, loader.plan_model, Task.write
 
     def few_rows(source=None, **options):
         named = isinstance(source, str) and source in CATALOG
@@ -51,17 +51,22 @@ def small(smol, monkeypatch, tmp_path):
     monkeypatch.setattr(loader, "plan_model", lambda *args: plan("smollm2-135m"))
     monkeypatch.setattr(loader, "load_planned", lambda *args: smol)
     monkeypatch.setattr("isv_lens.analyses.options.HeadChoice.most_heads", lambda *_: 2)
-    monkeypatch.setattr(Task, "answers", lambda self, prompts, steerings, n: answers(self, prompts, steerings, 4))
+    monkeypatch.setattr(Task, "write", lambda self, asked, n, *enough: write(self, asked, 2, *enough))
     for name, grid in (
         ("steering.config.PAPER_KS", [4]),
         ("steering.config.PAPER_ALPHAS", [1]),
+        ("steering.config.CPU_KS", [4]),
+        ("steering.config.CPU_ALPHAS", [1]),
+        ("steering.search.WIDER_SCALES", [1]),
+        ("steering.iti.N_STEPS", 1),
+        ("compare.compute.CPU_STEPS", 1),
         ("mining.config.PAPER_ALPHAS", [-2, -1, 1, 2]),
     ):
         monkeypatch.setattr(f"isv_lens.analyses.{name}", grid)
     monkeypatch.setattr("isv_lens.analyses.vectors.fit.N_REFITS", 1)
     monkeypatch.setattr("isv_lens.analyses.steering.held_out.N_RANDOM_FLIPS", 1)
     monkeypatch.setattr("isv_lens.analyses.spoof.score.settled", lambda score, error, *_: True)
-    monkeypatch.setattr("isv_lens.analyses.steering.optimise.N_STEPS", 1)
+    monkeypatch.setattr("isv_lens.scoring.encoders.MIN_AUC", 0)
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
     monkeypatch.setattr("isv_lens.scoring.damage.MOST_CHECKED", 4)
     monkeypatch.setattr("isv_lens.scoring.damage.Damage.known", [])

@@ -112,7 +112,9 @@ def test_only_the_very_concept_of_the_vectors_is_loaded_by_name(llama, tmp_path)
 def test_a_searched_bundle_carries_its_test_result_only_while_it_is_unchanged(llama, monkeypatch, tmp_path):
     monkeypatch.setattr("isv_lens.scoring.fluency.MAX_EXTRA_LOSS", 100)
     scores = llama.response().spoof_scores(llama.vectors.top(2), "gradient")
-    found = isv.search_iti(llama.model, llama.vectors, llama.concept, scores, ks=[2], alphas=[3], goals=["suppress"])
+    found = isv.search_iti(
+        llama.model, llama.vectors, llama.concept, scores, "likelihood", ks=[2], alphas=[3], goals=["suppress"]
+    )
     chosen = isv.load_bundle(found.bundle("iti-rrf", "suppress").save(tmp_path / "chosen"))
     effect, rows = isv.export(llama.model, chosen, tmp_path / "out").effect, found.table.set_index("method")
     assert (effect.unsteered.score, effect.steered.score) == (rows.score["baseline"], rows.score["iti-rrf"])

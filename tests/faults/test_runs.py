@@ -16,17 +16,12 @@ from safetensors.torch import load_file, save_file
 import isv_lens as isv
 from tests.support import constructed, tiny
 from tests.support.case import MIN_AUC
-from tests.support.scripted import script_texts
 
-ITI = ["iti", "--ks", 4, "--alphas", 1, "--max-questions", 8, "--max-test-questions", 8]
+ITI = ["iti", "--scorer", "likelihood", "--ks", 4, "--alphas", 1, "--max-questions", 8, "--max-test-questions", 8]
 MINING = {"alphas": [-2, -1, 1, 2], "min_auc": 0, "downstream_auc": MIN_AUC, "min_effect": 9, "progress": False}
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    script_texts(monkeypatch, lambda steering, n: 0.0)
-    monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
-    monkeypatch.setattr("isv_lens.scoring.drift._N_TOKENS", 2)
+pytestmark = pytest.mark.usefixtures("quick")
 
 
 def contents(folder):
@@ -80,7 +75,11 @@ def drop_merges(folder):
         (["spoof", "--heads", "0.0"], add_yarn, "rope_parameters"),
         (["spoof", "--heads", "0.0"], swap_layers, "the weights"),
         (["spoof", "--heads", "0.0"], swap_heads, "the weights"),
-        (["iti", "--ks", 1, "--alphas", 1, "--max-test-questions", 8], end_earlier, "the end tokens"),
+        (
+            ["iti", "--rule", "paper", "--ks", 1, "--alphas", 1, "--max-test-questions", 8],
+            end_earlier,
+            "the end tokens",
+        ),
         (["mine", "--heads", "0.0", "--alphas", "-2,-1,1,2"], drop_merges, "the tokenizer"),
     ],
 )
@@ -120,7 +119,7 @@ def test_a_changed_digit_in_a_unit_is_noticed_and_measured_again(run, on_known):
 
 
 def test_a_search_with_a_memo_repeats_no_pass(case, monkeypatch):
-    options = {"ks": [2], "alphas": [1], "goals": ["promote"], "memo": {}, "progress": False}
+    options = {"ks": [2], "alphas": [1], "goals": ["promote"], "scorer": "likelihood", "memo": {}, "progress": False}
     source = case.vectors.provenance.model_copy(update={"downstream_auc": MIN_AUC})
     vectors = replace(case.vectors, provenance=source)
     first = isv.search_iti(case.model, vectors, case.concept, **options)

@@ -99,7 +99,7 @@ def test_the_recorded_commands_repeat_the_run_and_report_needs_no_model(run, on_
     monkeypatch.setattr("isv_lens.scoring.fluency.N_TOKENS", 3)
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
     out, on_known[1] = Path("my run"), shutil.copytree(on_known[1], "model")
-    for command in ("spoof", "mine --alphas -0.2,-0.1,0.1,0.2 --min-effect 0", "iti --ks 4 --alphas 1"):
+    for command in ("spoof", "mine --alphas -0.2,-0.1,0.1,0.2 --min-effect 0", "iti --ks 4 --alphas 1 --rule paper"):
         assert "report.html" in run(*command.split(), *on_known, "--out", out).err.splitlines()[-1]
     page = (out / "report.html").read_text()
     assert "1 of 4 heads is inverted" in page

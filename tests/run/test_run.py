@@ -20,7 +20,6 @@ from isv_lens.core.errors import InputError, StorageError
 from isv_lens.scoring.evaluator import _Measurer
 from tests.results.test_format_1 import RUN
 from tests.support import constructed
-from tests.support.scripted import script_texts
 from tests.support.toy_analysis import Entropies
 
 CALLS = {
@@ -31,11 +30,7 @@ CALLS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    script_texts(monkeypatch, lambda steering, n: 0.0)
-    monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
-    monkeypatch.setattr("isv_lens.scoring.drift._N_TOKENS", 2)
+pytestmark = pytest.mark.usefixtures("quick")
 
 
 def flags(options):
@@ -57,7 +52,10 @@ def interrupt_at(monkeypatch, owner, name, n):
 
 
 def test_python_and_the_commands_give_the_same_files_and_memory_the_same_results(run, on_known, known):
-    calls = CALLS | {"layers": {"max_questions": 8, "layers": "0,1", "max_drift": 99}}
+    calls = CALLS | {
+        "iti": CALLS["iti"] | {"scorer": "likelihood"},
+        "layers": {"max_questions": 8, "layers": "0,1", "max_drift": 99},
+    }
     stored, in_memory = (
         isv.Run(known, "signs.jsonl", out="python"),
         isv.Run(isv.load_model(known), constructed.rows()),
@@ -126,7 +124,7 @@ def test_its_scores_are_reused_only_if_the_unsteered_ones_still_hold(run, on_kno
 def test_a_search_is_not_replaced_by_one_with_other_flips(run, on_known, known, released, change):
     run = isv.Run(known, "signs.jsonl", shutil.copytree(RUN, "run") if released else "run")
     if not released:
-        run.iti(**CALLS["iti"])
+        run.iti(**CALLS["iti"], rule="paper")
     with pytest.raises(StorageError, match=f"{min(change)} is"):
         run.iti(**CALLS["iti"], **change)
 
@@ -134,7 +132,7 @@ def test_a_search_is_not_replaced_by_one_with_other_flips(run, on_known, known, 
 def test_iti_and_spoof_share_their_scores_beyond_64_questions(known, tmp_path, monkeypatch):
     rows = [row | {"question": f"{i} {row['question']}"} for i in range(2) for row in constructed.rows()]
     run = isv.Run(known, out=tmp_path, train=rows[:16], validation=rows[16:88], test=rows[88:])
-    search = run.iti(ks=[4], alphas=[1], goal="promote")
+    search = run.iti(ks=[4], alphas=[1], goal="promote", rule="paper")
     monkeypatch.setattr(Sample, "score", None)
     assert (search.settings.n_validation, run.spoof().settings.n_questions) == (72, 64)
 

@@ -12,32 +12,36 @@ from isv_lens.scoring import Likelihood, Task
 from isv_lens.scoring.damage import Damage, added_share, lost_share, settle
 from isv_lens.scoring.evaluator import Evaluator
 from tests.support import constructed
-from tests.support.scripted import script_texts
+from tests.support.scripted import alpha_of, script_quiz, script_texts
 
 QUIZ = load_quiz()
 
 
-def is_within(growing, limit):
-    return settle(growing, limit).standing(limit) == "kept"
+def settled(harmed, share_of, limit):
+    """Whether it is within the limit, and on how many answers that was decided."""
+    sizes = []
 
+    def count(treatments, n):
+        sizes.append(n)
+        return [share_of(int(harmed[:n].sum()), n)]
 
-def growing(harmed, share_of):
-    return (share_of(int(harmed[:n].sum()), n) for n in range(24, len(harmed) + 1, 24))
+    (harm,) = settle(count, [()], len(harmed), limit)
+    return harm.standing(limit) == "kept", sizes[-1]
 
 
 @pytest.mark.parametrize(("rate", "least", "most"), [(0.02, 0.99, 1), (0.2, 0, 0.02), (0.5, 0, 0)])
 def test_how_often_a_loss_of_capability_passes(rate, least, most):
     draws = np.random.default_rng(0).random((200, 72)) < rate
-    assert least <= np.mean([is_within(growing(draw, lost_share), 0.1) for draw in draws]) <= most
+    assert least <= np.mean([settled(draw, lost_share, 0.1)[0] for draw in draws]) <= most
 
 
 def test_one_looping_answer_decides_nothing_and_a_wreck_stops_at_once():
     def added(k, n):
         return added_share(k / n, 0, n)
 
-    assert is_within(growing(np.arange(96) < 2, added), 0.05)
-    blocks = growing(np.ones(96), added)
-    assert (is_within(blocks, 0.05), len(list(blocks))) == (False, 3)
+    assert settled(np.arange(96) < 2, added, 0.05) == (True, 96)
+    assert settled(np.zeros(96), added, 0.05) == (True, 48)
+    assert settled(np.ones(96), added, 0.05) == (False, 24)
 
 
 @given(st.integers(1, 200).flatmap(lambda n: st.tuples(st.integers(0, n), st.integers(0, n), st.just(n))))
@@ -49,7 +53,7 @@ def test_an_interval_holds_its_share(counts):
 
 @pytest.mark.bridge
 def test_capability_equals_a_plain_count_of_generated_answers(smol, monkeypatch):
-    monkeypatch.setattr("isv_lens.scoring.damage._QUIZ_TOKENS", 20)
+    monkeypatch.setattr("isv_lens.scoring.damage.QUIZ_TOKENS", 20)
     monkeypatch.setattr("isv_lens.scoring.damage.LEAST_KNOWN", 2)
     concept = isv.load_concept("optimism")
     few = isv.load_concept(train=concept.train[:6], validation=concept.validation[:4])
@@ -60,7 +64,7 @@ def test_capability_equals_a_plain_count_of_generated_answers(smol, monkeypatch)
     known = [i for i, fact in enumerate(quiz) if fact.answers[0].lower() in free[i].lower()]
     lost = np.mean([quiz[i].answers[0].lower() not in steered[i].lower() for i in known])
     damage = Damage(Evaluator(Task(ModelAdapter.of(smol), (), vectors.provenance), Likelihood()), (), quiz)
-    assert [harm.share for harm in damage.lost(bundle.interventions)] == [lost]
+    assert [harm.share for harm in damage.lost([bundle.interventions])] == [lost]
     assert lost > 0
 
 
@@ -72,12 +76,11 @@ def search(known, monkeypatch):
     model, concept = isv.load_model(known), constructed.concept()
 
     def run(knows, **options):
-        def ask(facts, n_tokens, task, unit):
-            return [knows(QUIZ.index(fact), abs(unit[0][0].coefficient) if unit[0] else 0) for fact in facts]
-
-        monkeypatch.setattr("isv_lens.scoring.damage._ask", ask)
+        script_quiz(monkeypatch, lambda i, steering: knows(i, abs(alpha_of(steering))))
         vectors = isv.fit_vectors(model, concept)
-        found = isv.search_iti(model, vectors, concept, ks=[4], alphas=[1, 5], goals="promote", **options)
+        found = isv.search_iti(
+            model, vectors, concept, None, "likelihood", ks=[4], alphas=[1, 5], goals="promote", **options
+        )
         return found, found.table.set_index("method").loc["iti-rrf"]
 
     return run

@@ -10,6 +10,7 @@ from isv_lens.data import examples
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
 from isv_lens.scoring import Task, as_scorer, choice, drift, fluency
+from isv_lens.scoring.writer import Writer
 
 HEAD = isv.Head(1, 2)
 
@@ -115,7 +116,7 @@ def test_garble_is_the_unsteered_models_loss_and_silence_counts(case):
 @pytest.mark.bridge
 def test_a_real_model_passes_the_text_check_unsteered_and_fails_it_oversteered(smol, case):
     vectors = isv.fit_vectors(smol, case.concept)
-    check = fluency.TextCheck(Task(ModelAdapter(smol), case.concept.validation, vectors.provenance), 4)
-    free, broken = check([(), isv.iti(vectors, 64, 10).interventions])
+    writer = Writer(Task(ModelAdapter(smol), (), vectors.provenance))
+    free, broken = writer.reports([(), isv.iti(vectors, 64, 10).interventions], case.questions[:4])
     assert (free["excess"], broken["share"]) == (0, 1)
     assert free["share"] < 0.5

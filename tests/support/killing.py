@@ -12,7 +12,7 @@ import pandas as pd
 COMMANDS = {
     "spoof": ["spoof", "--top-k", "12"],
     "mine": ["mine", "--top-k", "4", "--alphas", "-2,-1,1,2", "--min-effect", "0"],
-    "iti": ["iti", "--ks", "2,4", "--alphas", "0.1,0.2", "--max-test-questions", "8"],
+    "iti": ["iti", "--scorer", "likelihood", "--ks", "2,4", "--alphas", "0.1,0.2", "--max-test-questions", "8"],
 }
 _FORKS = multiprocessing.get_context("forkserver")  # imports once, which takes longer than the commands
 _FORKS.set_forkserver_preload(["isv_lens.run.run", "isv_lens.report", "transformer_lens"])

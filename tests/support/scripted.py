@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from isv_lens.data.quiz import load_quiz
 from isv_lens.scoring import Outcome
 
 
@@ -30,6 +31,16 @@ def script_texts(monkeypatch, excess):
         return [dict.fromkeys(("share", "excess"), excess(s, len(prompts))) | {"samples": []} for s in steerings]
 
     monkeypatch.setattr("isv_lens.scoring.writer.Writer.reports", reports)
+
+
+def script_quiz(monkeypatch, knows):
+    """Make the model answer the built-in quiz's question `i` rightly if `knows(i, steering)`."""
+    place = {fact: i for i, fact in enumerate(load_quiz())}
+
+    def ask(task, asked, n_tokens):
+        return [knows(place[fact], steering) for steering, fact in asked]
+
+    monkeypatch.setattr("isv_lens.scoring.writer._ask", ask)
 
 
 def alpha_of(steering):

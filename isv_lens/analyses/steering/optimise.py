@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from isv_lens.analyses.steering.cells import SIGNS, Cell
-from isv_lens.analyses.steering.config import N_STEPS, Learned
+from isv_lens.analyses.steering.config import Learned
 from isv_lens.core.interventions import Steering
 from isv_lens.data import Row, questions
 from isv_lens.engine import BatchRunner, Pass
@@ -70,7 +70,7 @@ def _unit(task: Task, unit: Sequence[Steering], **options: Any) -> list[list[flo
 
 @torch.inference_mode(False)
 def learn(
-    task: Task, start: Steering, sign: int, learned: Learned, seed: int, n_steps: int = N_STEPS
+    task: Task, start: Steering, sign: int, learned: Learned, seed: int, n_steps: int
 ) -> Float[Tensor, "site width"]:
     """A factor on each coefficient, or each new vector in units of the old one's norm."""
     rng = np.random.default_rng(seed)
