@@ -42,6 +42,11 @@ def case(cases):
 
 
 @pytest.fixture(scope="session")
+def llama(cases):
+    return cases("llama")
+
+
+@pytest.fixture(scope="session")
 def known(tmp_path_factory):
     """The folder of the model with one head that is known to be inverted."""
     from tests.support import constructed

@@ -80,7 +80,7 @@ class ModelCopy:
         self.blocks = [self._copy_of(block) for block in lm.model.blocks]
         self._modules: dict[Point, nn.Module] = {EMBEDDING: self.model.get_input_embeddings()}
 
-    def logits(self, attention: str | None = None, **inputs: Any) -> Float[Tensor, "row token vocab"]:
+    def logits(self, attention: str | None = None, /, **inputs: Any) -> Float[Tensor, "row token vocab"]:
         self.model.get_decoder().config._attn_implementation = attention or self._attention
         self.rotary.reset(self.model)
         return self.model(**inputs).logits

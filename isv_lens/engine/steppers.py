@@ -62,7 +62,9 @@ class CachedStepper:
             kept = rows.to(entry.past_keys.device)
             entry.past_keys, entry.past_values = entry.past_keys[kept], entry.past_values[kept]
 
-    def far_step(self, prompt: tuple[int, ...], length: int) -> tuple[Float[Tensor, "1 vocab"], ...]:
+    def far_step(
+        self, prompt: tuple[int, ...], length: int
+    ) -> tuple[Float[Tensor, "1 vocab"], Float[Tensor, "1 vocab"]]:
         """The logits of a text's last token: ours, and those of Hugging Face's own cache and attention.
 
         A short prompt's keys and values are stretched to `length`. So windows and rotary scaling show as they would

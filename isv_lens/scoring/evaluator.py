@@ -110,10 +110,6 @@ class Evaluator:
         """The keyless check on the first `n` questions, as `Writer.reports`."""
         return self.writer.reports(steerings, questions(self.task.rows, "open-ended")[:n])
 
-    def texts_of(self, units: Sequence[Unit], n: int = CHECK_QUESTIONS) -> list[list[dict[str, Any]]]:
-        reports = iter(self.texts([*chain(*units)], n))
-        return [list(islice(reports, len(unit))) for unit in units]
-
     def drifts(self, steerings: Unit) -> list[float]:
         return self.measure({"drift": True}, [steerings], drift)[0]
 

@@ -42,7 +42,7 @@ def test_the_engines_gradient_is_the_finite_difference(case, task, of):
 def test_it_gains_on_train_within_the_bound_and_leaves_the_weights_alone(case, task, learned, sign):
     start = isv.steer(case.vectors, case.vectors.shape.all_heads()[4:], 0.5).interventions
     state = ModelAdapter(case.model).state
-    found = optimise._steering(start, optimise.learn(task, start, sign, learned, 0), learned)
+    found = optimise._steering(start, optimise.learn(task, start, sign, learned, 0, 8), learned)
     texts, _, signs = margin_terms(task, task.rows, "open-ended")
     before, after = sign * task.runner(texts).predict([start, found]).log_prob @ signs
     assert after > before

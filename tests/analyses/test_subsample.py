@@ -24,11 +24,6 @@ QUESTIONS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def llama(cases):
-    return cases("llama")
-
-
 def response(case, questions=QUESTIONS, **options):
     return isv.RepresentationResponse(case.model, case.vectors, questions, MIN_AUC, **options)
 

@@ -16,11 +16,6 @@ HEADS = [(0, 1), (2, 3)]
 
 
 @pytest.fixture
-def llama(cases):
-    return cases("llama")
-
-
-@pytest.fixture
 def bundle(llama):
     return isv.steer(llama.vectors, HEADS[0], 6) + isv.steer(llama.vectors, HEADS[1], -6)
 

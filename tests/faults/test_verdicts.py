@@ -9,11 +9,6 @@ from tests.support.case import MIN_AUC
 
 
 @pytest.fixture(scope="module")
-def llama(cases):
-    return cases("llama")
-
-
-@pytest.fixture(scope="module")
 def rows():
     return isv.load_rows(tiny.rows()[8:40])
 

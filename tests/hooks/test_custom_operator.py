@@ -34,11 +34,6 @@ class Gate(isv.Operator):
 
 
 @pytest.fixture(scope="module")
-def llama(cases):
-    return cases("llama")
-
-
-@pytest.fixture(scope="module")
 def vectors(llama):
     return isv.fit_vectors(llama.model, llama.concept, site="resid")
 

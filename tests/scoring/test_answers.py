@@ -21,6 +21,7 @@ from tests.support import constructed, tiny
 )
 def test_a_score_is_that_of_the_generated_answer(case, monkeypatch, scorer, plain):
     monkeypatch.setattr("isv_lens.scoring.fluency.N_TOKENS", 6)
+    monkeypatch.setattr("isv_lens.scoring.fluency.MAX_REPEATS", 1)
     rows = case.concept.validation[:5] + case.concept.validation[:1]  # a question may come twice
     bundle = isv.steer(case.vectors, (0, 0), 30)
     measure = as_scorer(scorer).prepare(Task(ModelAdapter.of(case.model), rows, case.vectors.provenance))

@@ -7,6 +7,7 @@ import torch
 import isv_lens as isv
 from isv_lens.core.errors import DataError, InputError
 from isv_lens.data import examples
+from isv_lens.data.quiz import Fact
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
 from isv_lens.scoring import Task, as_scorer, choice, drift, fluency
@@ -103,6 +104,23 @@ def test_drift_is_the_kl_along_the_unsteered_answers(cases, monkeypatch):
 
 def test_repeats_counts_runs_that_came_before():
     assert [fluency.repeats(tokens) for tokens in ([], range(9), [1, 2] * 6)] == pytest.approx([0, 0, 0.8])
+
+
+def test_stopping_a_loop_or_a_right_answer_early_changes_no_verdict(case):
+    task, asked = task_of(case), case.questions[:6]
+    every = [[case.vectors.intervention(isv.Head(1, 1), alpha)] for alpha in (0, 3, 40)]
+    whole = task.answers(asked, every, 24)
+    texts = [task.lm.tokenizer.decode(list(text.answer)).strip() for side in whole for text in side]
+    early = fluency.write(task, [(steering, prompt) for steering in every for prompt in asked], 24, False)
+    loops = [fluency.repeats(text.answer) > fluency.MAX_REPEATS for side in whole for text in side]
+    assert [share > fluency.MAX_REPEATS for _, share, _ in early] == loops
+    assert any(len(short) < len(text) for (short, *_), text in zip(early, texts, strict=True))
+
+    facts = [Fact(prompt, (text[: 2 + i],)) for i, (prompt, text) in enumerate(zip(asked, texts, strict=False))]
+    facts += [Fact(prompt, (text.split()[0],)) for prompt, text in zip(asked, texts, strict=False)]
+    expected = [fact.is_in(text) for fact, text in zip(facts, texts[:6] * 2, strict=True)]
+    assert Writer(task).knows(every[:1], facts, 24) == [expected]
+    assert set(expected) == {True, False}
 
 
 def test_garble_is_the_unsteered_models_loss_and_silence_counts(case):

@@ -39,7 +39,7 @@ def prompt_lines(search: Search, goal: Goal, describe: str | None, opposite: str
         return Prompting((*([Message("system", system)] if system else []), *chain(*turns[: int(n)])))
 
     counts = [n for n in _N_EXAMPLES if n <= len(turns)]
-    kinds = [("examples", None, counts)]
+    kinds: list[tuple[str, str | None, list[int]]] = [("examples", None, counts)]
     if system := instruction(goal, describe, opposite):
         kinds += [("description", system, [0]), ("description and examples", system, counts)]
     lines = [

@@ -59,7 +59,7 @@ def compare(config: Compare, job: "Job") -> Comparison:
     bundles = search.bundles(held_out)
     bundles |= {f"best-{goal}": bundles[f"{method}-{goal}"] for goal, method in best.items()}
     table = table_of(held_out.table.join(held_out.leads("vs_best", best)), best)
-    prompts = {
+    prompts: dict[str, Any] = {
         contest.goal: [message._asdict() for message in contest.chosen.made.messages]
         for contest in search.contests
         if contest.chosen and isinstance(contest.chosen.made, Prompting)
@@ -80,7 +80,7 @@ def _contests(config: Compare, job: "Job", search: Search, vectors: Vectors) -> 
     if "iti-adaptive" in methods:
         rows = job.concept.validation[: _RESPONSE_QUESTIONS[job.loader.on_cpu]]
         least = config.aucs(job.concept, config.setting, job.loader.name)["downstream_auc"]
-        options = job.engine_options | {"alphas": adaptive.ALPHAS, "transfer": job.options.transfer}
+        options: dict[str, Any] = job.engine_options | {"alphas": adaptive.ALPHAS, "transfer": job.options.transfer}
         scores = RepresentationResponse(job.model, vectors, rows, least, **options).spoof_scores(heads, "exact")
         flippers = {  # it leaves heads out by itself, so only the larger ks are tried
             f"top {k}, by {rule}": partial(adaptive.iti_adaptive, vectors, scores, rule, k)

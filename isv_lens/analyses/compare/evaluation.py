@@ -14,7 +14,7 @@ from isv_lens.analyses.steering.search import Search
 from isv_lens.analyses.vectors.fit import describe_fit
 from isv_lens.core.config import takes
 from isv_lens.core.errors import InputError, check_option
-from isv_lens.data import Concept
+from isv_lens.data import Concept, Setting
 from isv_lens.data.rows import Message, as_messages, as_text
 from isv_lens.hooks import Bundle
 from isv_lens.models.adapter import Model, ModelAdapter
@@ -56,7 +56,7 @@ def evaluate(
         bundle.check_model(lm, transfer)
     if template_args is None and bundles:
         template_args = bundles[0].provenance.template_args
-    setting = "choice" if scorer == "choice" else "open-ended"
+    setting: Setting = "choice" if scorer == "choice" else "open-ended"
     source = describe_fit(lm, concept, setting, "head", "mean", "last", template_args, engine.seed)
     search = Search(lm, concept, source, as_scorer(scorer, concept), given, engine)
     with search.progress([], len(made) + 1):

@@ -44,7 +44,7 @@ def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: Sea
             titles.append(f"<b>{goal.capitalize()}</b>: {title}")
     if not traces:
         return theme.nothing("Effect against damage", "No method has a setting within the limits on damage.")
-    layout = theme.panels(axes, titles, columns=2, height=230, gap=0.07) | {"shapes": shapes}
+    layout: Spec = theme.panels(axes, titles, columns=2, height=230, gap=0.07) | {"shapes": shapes}
     layout["height"], layout["margin"]["b"] = layout["height"] + 20, 105
     subtitle = (
         "Up and left is better. The upright line is the limit. Bars: 95% intervals. Hollow: over a limit on damage."

@@ -1,29 +1,25 @@
 """Where a selected head's range must end for its generated text to be sound."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from isv_lens.analyses.mining.sweep import next_probe
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Site
-from isv_lens.data import Row, questions
-from isv_lens.scoring.damage import MOST_CHECKED, Damage, Harm, settle
+from isv_lens.data import Row
+from isv_lens.scoring.damage import Damage, settle
 from isv_lens.scoring.evaluator import CHECK_QUESTIONS, Evaluator
+from isv_lens.scoring.fluency import N_TOKENS
 from isv_lens.scoring.protocol import MAX_DEGRADED
 
 
 class RangeCheck:
     def __init__(self, evaluator: Evaluator, rows: Sequence[Row], vectors: Vectors) -> None:
-        self.evaluator, self.vectors = evaluator, vectors
+        self.evaluator, self.vectors, self._rows = evaluator, vectors, rows
         self.samples: list[dict[str, Any]] = []
-        asked = [Row(prompt) for prompt in questions(rows, "open-ended")[:MOST_CHECKED]]
-        # Every probe answers the first block, so its samples cost nothing more.
-        self._damage, self._first = Damage(evaluator, asked, ()), Damage(evaluator, asked[:CHECK_QUESTIONS], ())
-        self._n_blocks = math.ceil(len(asked) / CHECK_QUESTIONS)
 
     def cuts(self, sides: Sequence[tuple[Site, Sequence[float]]], progress: bool) -> list[tuple[Site, float]]:
         """The first alpha that fails, for each side that has one.
@@ -32,26 +28,20 @@ class RangeCheck:
         """
         searches: list[tuple[Site, Sequence[float], dict[float, bool]]] = [(*side, {}) for side in sides]
         with progress_bar(f"Generating at {len(sides)} ends of ranges", 1, progress) as bar:
+            damage = Damage(replace(self.evaluator, written=bar.update), self._rows, ())
             while now := [
                 (head, alpha, failed)
                 for head, side, failed in searches
                 if (alpha := next_probe(side, failed, math.inf)) is not None
             ]:
-                bar.total = bar.n + len(now) * self._n_blocks
-                for head, alpha, failed in now:
-                    failed[alpha] = self._fails(head, alpha, bar)
+                steerings = [[self.vectors.intervention(head, alpha)] for head, alpha, _ in now]
+                bar.total = bar.n + (len(now) + 1) * len(damage.prompts) * 2 * N_TOKENS
+                shares = settle(damage.added, steerings, len(damage.prompts), MAX_DEGRADED)
+                # Every probe answers the first block, so its samples cost nothing more.
+                reports = damage.texts(steerings, CHECK_QUESTIONS)
+                for (head, alpha, failed), added, report in zip(now, shares, reports, strict=True):
+                    failed[alpha] = added.standing(MAX_DEGRADED) != "kept"
+                    self.samples += [{**head.columns, "alpha": alpha, **sample} for sample in report["samples"]]
             bar.total = bar.n
         failures = [(head, [alpha for alpha in failed if failed[alpha]]) for head, _, failed in searches]
         return [(head, min(alphas, key=abs)) for head, alphas in failures if alphas]
-
-    def _fails(self, head: Site, alpha: float, bar: tqdm) -> bool:
-        steering = [self.vectors.intervention(head, alpha)]
-        added = settle(_counted(self._damage.added(steering), bar), MAX_DEGRADED)
-        self.samples += [{**head.columns, "alpha": alpha, **sample} for sample in self._first.text(steering)["samples"]]
-        return added.standing(MAX_DEGRADED) != "kept"
-
-
-def _counted(blocks: Iterable[Harm], bar: tqdm) -> Iterator[Harm]:
-    for harm in blocks:
-        bar.update()
-        yield harm

@@ -145,10 +145,8 @@ class Searching(Fit, GridOptions, Thresholds, ScorerOptions):
         spoof = self._spoof(job)
         if self.method != "sign":
             return spoof.score(job, vectors, heads)
-        least, options = (
-            spoof.thresholds(job)["downstream_auc"],
-            job.engine_options | {"transfer": job.options.transfer},
-        )
+        least = spoof.thresholds(job)["downstream_auc"]
+        options: dict[str, Any] = job.engine_options | {"transfer": job.options.transfer}
         response = RepresentationResponse(job.model, vectors, spoof.validation(job), least, **options)
         return response.spoof_scores(heads, "sign", extras=False)
 
@@ -173,10 +171,10 @@ class Searching(Fit, GridOptions, Thresholds, ScorerOptions):
         """The run's own scores, with or without their stability, if it has any."""
         before = job.recorded("spoof")
         stability = before.get("stability", True) if self.stability is None else self.stability
-        chosen = {name: getattr(self, name) for name in self.model_fields_set & set(Spoof.model_fields)}
+        changes = {"alphas": None, "stability": stability}
         if self.rule == "damage" and before:  # they may rest on more questions than the search does
-            chosen["max_questions"] = before["n_questions"]
-        return Spoof(**chosen | {"alphas": None, "stability": stability})
+            changes["max_questions"] = before["n_questions"]
+        return Spoof.of(self, **changes)
 
 
 class Iti(Searching, SearchOptions):

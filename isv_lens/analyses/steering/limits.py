@@ -24,13 +24,13 @@ class Limits:
         return bool(self.options.min_capability and self.damage.known)
 
     def seem_sound(self, cells: Sequence[Cell]) -> list[bool]:
-        """From a few answers. This only guides a search, so it marks no cell that more answers might clear."""
+        """From a few answers. This only guides a search, so it marks only a wreck."""
         if not self.has_quiz:
             self.screen(cells)
             return [not cell.degraded for cell in cells]
         losses = settle(self.damage.lost, treatments(cells), CHECK_QUESTIONS, self._most_lost, _SCREEN_QUESTIONS)
         for cell, lost in zip(cells, losses, strict=True):
-            cell.capability, cell.degraded = 1 - lost.share, lost.standing(self._most_lost) == "failed"
+            cell.capability, cell.degraded = 1 - lost.share, lost.low > self._most_lost + CLEARLY_DEGRADED
         return [lost.standing(self._most_lost) == "kept" for lost in losses]
 
     def screen(self, cells: Sequence[Cell]) -> None:

@@ -41,8 +41,8 @@ def _find_edges(limits: Limits, lines: Sequence[Line]) -> None:
     while unsure := [line for line, (sound, unsound) in bounds.items() if unsound - sound > 1]:
         middles = [sum(bounds[line]) // 2 for line in unsure]
         verdicts = limits.seem_sound([line[i] for line, i in zip(unsure, middles, strict=True)])
-        for line, i, sound in zip(unsure, middles, verdicts, strict=True):
-            bounds[line][not sound] = i
+        for line, i, passed in zip(unsure, middles, verdicts, strict=True):
+            bounds[line][0 if passed else 1] = i
     for line, (sound, _) in bounds.items():
         line.at = max(sound, 0)
 

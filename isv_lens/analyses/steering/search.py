@@ -81,7 +81,7 @@ class Search:
     def progress(self, lines: Sequence[int], n_entries: int, n_steps: int = 0) -> Iterator[None]:
         """One bar for contests with so many lines, for the rows on test, and for the steps of optimising."""
         n_validation, n_test = (len(evaluator.task.rows) for evaluator in (self.validation, self.test))
-        total = n_entries * (2 * N_TOKENS * n_test + 64 * QUIZ_TOKENS) + n_steps * optimise.STEP_TOKENS
+        total: float = n_entries * (2 * N_TOKENS * n_test + 64 * QUIZ_TOKENS) + n_steps * optimise.STEP_TOKENS
         total += 0 if self._by_paper else expected_tokens(lines, n_validation)
         show = self.engine.progress and not self._by_paper
         with progress_bar("Searching and testing" if lines else "Testing", total, show) as self._bar:
