@@ -116,7 +116,10 @@ def test_stopping_a_loop_or_a_right_answer_early_changes_no_verdict(case):
     assert [share > fluency.MAX_REPEATS for _, share, _ in early] == loops
     assert any(len(short) < len(text) for (short, *_), text in zip(early, texts, strict=True))
 
-    facts = [Fact(prompt, (text[: 2 + i],)) for i, (prompt, text) in enumerate(zip(asked, texts, strict=False))]
+    facts = [
+        Fact(prompt, (text[: 2 + i] + "q" * (i % 2),))
+        for i, (prompt, text) in enumerate(zip(asked, texts, strict=False))
+    ]
     facts += [Fact(prompt, (text.split()[0],)) for prompt, text in zip(asked, texts, strict=False)]
     expected = [fact.is_in(text) for fact, text in zip(facts, texts[:6] * 2, strict=True)]
     assert Writer(task).knows(every[:1], facts, 24) == [expected]

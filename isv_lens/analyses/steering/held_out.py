@@ -40,7 +40,7 @@ class HeldOut:
         evaluator, damage = limits.damage.evaluator, limits.damage
         self._entries, self._stems = entries, [row.stem for row in evaluator.task.rows]
         every = [*chain(*(entry.treatments for entry in entries))]
-        unsteered, *outcomes = evaluator.each_outcome([(), *every])
+        unsteered, *outcomes = chain(*evaluator.outcomes_of([[()], *(entry.treatments for entry in entries)]))
         choices = [(), *(entry.treatments[0] for entry in entries if not entry.controls)]
         usual, *reports = [{}] * len(choices) if evaluator.scorer.reads_text else damage.texts(choices)
         n_checked = len(unsteered.values if evaluator.scorer.reads_text else damage.prompts)
