@@ -40,11 +40,13 @@ class Limits:
             cell.degraded_share = report["share"]
 
     def check_capability(self, cells: Sequence[Cell]) -> None:
+        """The strongest setting that passes was often lucky. So a loss passes only with an answer to spare."""
         if self.has_quiz:
-            losses = settle(self.damage.lost, treatments(cells), len(self.damage.known), self._most_lost)
-            for cell, lost in zip(cells, losses, strict=True):
+            n = len(self.damage.known)
+            limit = max(0.0, self._most_lost - 1 / n)
+            for cell, lost in zip(cells, settle(self.damage.lost, treatments(cells), n, limit), strict=True):
                 cell.capability = 1 - lost.share
-                cell.degraded |= lost.standing(self._most_lost) != "kept"
+                cell.degraded |= lost.standing(limit) != "kept"
 
     def check_text(self, cells: Sequence[Cell]) -> None:
         """A judge has its own rule."""
