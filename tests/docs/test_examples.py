@@ -70,6 +70,7 @@ def small(smol, monkeypatch, tmp_path):
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
     monkeypatch.setattr("isv_lens.scoring.damage.MOST_CHECKED", 4)
     monkeypatch.setattr("isv_lens.scoring.damage.Damage.known", [])
+    monkeypatch.setattr("lm_eval.simple_evaluate", lambda *_, **__: None)  # it would download; its own test runs it
     for owner in (isv, run_options):
         monkeypatch.setattr(owner, "load_concept", few_rows)
     with JudgeServer() as server:
