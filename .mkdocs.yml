@@ -18,6 +18,7 @@ nav:
   - models.md
   - explain.md
   - mining.md
+  - compare.md
   - iti.md
   - judge.md
   - export.md
