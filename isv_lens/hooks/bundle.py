@@ -1,5 +1,6 @@
 """The hook bundle: a sequence of `(name, fn)` pairs that still knows what it does."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -222,4 +223,11 @@ def as_bundle(hooks: Sequence[Hook] | None) -> Bundle:
 
 def load_bundle(path: storage.PathLike) -> Bundle:
     """A bundle that `Bundle.save` wrote. The `.safetensors` suffix may be left out."""
-    return Bundle.load(path)
+    return with_caution(Bundle.load(path))
+
+
+def with_caution(bundle: Bundle) -> Bundle:
+    """Warns if a search chose it, and it then broke that search's limits on test."""
+    if any(part.settings.get("effect", {}).get("limits") == "failed" for part in bundle.only_steering("be loaded")):
+        warnings.warn("On test, this bundle broke its search's limits on damage. Scale it down.", stacklevel=3)
+    return bundle

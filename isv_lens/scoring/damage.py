@@ -56,11 +56,11 @@ Count = Callable[[Sequence[Treatment], int], list[Harm]]  # each treatment's har
 
 
 def settle(
-    count: Count, treatments: Sequence[Treatment], n_answers: int, limit: float, block: int = _BLOCK
+    count: Count, treatments: Sequence[Treatment], n_answers: int, limit: float, first: int = _BLOCK
 ) -> list[Harm]:
     """Count on ever more answers, each treatment until its evidence decides. Otherwise the share of all does."""
     harms, undecided = [Harm()] * len(treatments), list(range(len(treatments)))
-    for n in (min(start + block, n_answers) for start in range(0, n_answers, block)):
+    for n in sorted({min(size, n_answers) for size in (first, *range(_BLOCK, n_answers + _BLOCK, _BLOCK))}):
         for i, harm in zip(undecided, count([treatments[i] for i in undecided], n) if undecided else (), strict=True):
             harms[i] = harm
         undecided = [i for i in undecided if not harms[i].decides(limit, n)]

@@ -13,7 +13,9 @@ from isv_lens.core.errors import DataError, InputError
 from isv_lens.data import Row, questions
 from isv_lens.scoring import Measure, Outcome, Scorer, Task
 from isv_lens.scoring.answers import AnswerScorer
+from isv_lens.scoring.choice import Choice
 from isv_lens.scoring.drift import drift
+from isv_lens.scoring.fluency import CLEARLY_DEGRADED
 from isv_lens.scoring.format_1 import carry_over
 from isv_lens.scoring.prompting import Prompting, Treatment
 from isv_lens.scoring.protocol import Grader
@@ -44,6 +46,7 @@ class _Measurer:
         return [[text.answer for text in texts] for texts in answers]
 
     def _prompted(self, prompting: Prompting) -> Outcome:
+        check_promptable(self.scorer)
         rows = tuple(replace(row, prompt=prompting.before(row.prompt)) for row in self.task.rows)
         return _Measurer(replace(self.task, rows=rows), self.scorer).outcomes([()])[0]
 
@@ -86,8 +89,11 @@ class Evaluator:
         """Cheap outcomes, to drop weak settings by: on `n` rows if the scorer generates, and otherwise on all."""
         if isinstance(self.scorer, AnswerScorer):
             return self.scorer.outcomes(self.writer, self.task.rows[:n], treatments, brief=True)
-        few = replace(self, task=replace(self.task, rows=self.task.rows[:n])) if self.generates else self
-        return few.each_outcome(treatments)
+        if not isinstance(self.scorer, Grader):
+            return self.each_outcome(treatments)
+        # The judge's own rule of 5% would let one answer in so few decide.
+        outcomes = replace(self, task=replace(self.task, rows=self.task.rows[:n])).each_outcome(treatments)
+        return [replace(o, degraded=o.flagged is not None and o.flagged.mean() > CLEARLY_DEGRADED) for o in outcomes]
 
     def each_outcome(self, treatments: Unit) -> list[Outcome]:
         """Each is its own unit."""
@@ -151,13 +157,19 @@ class Evaluator:
 
     @cached_property
     def _measurer(self) -> _Measurer:
-        return _Measurer(self.task, None if isinstance(self.scorer, Grader) else self.scorer)
+        return _Measurer(self.task, None if self.generates else self.scorer)
 
     @cached_property
     def _cache(self) -> Cache:
         task = self.task
         texts = {"rows": task.rows, "template": task.chat.template_args, "setting": task.setting}
         return self.cache.within(model=task.lm.cache_key, single_heads=task.single_heads, **texts)
+
+
+def check_promptable(scorer: Any) -> None:
+    """A prompt would change the options' letters, and a model's liking for one letter would pass for an effect."""
+    if isinstance(scorer, Choice) or scorer == "choice":
+        raise InputError("The choice scorer cannot score a prompt. Use another, or leave prompt out of --methods.")
 
 
 def first_rows(rows: Sequence[Row], most: int | None, split: str) -> tuple[Row, ...]:

@@ -1,3 +1,4 @@
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -113,6 +114,15 @@ def test_a_best_that_breaks_the_limit_on_test_is_no_win(model, monkeypatch, lost
     said = " ".join(found.summary().split())
     assert (words in said, "ahead of ITI" in said, "circle-open" in found.plot().to_json()) == (True, not lost, False)
     assert ("diamond-open" in found.plot().to_json()) == bool(lost)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found.bundle()
+    assert len(caught) == (lost == 160)
+
+
+def test_a_search_that_no_quiz_could_limit_says_so(model, monkeypatch):
+    script_quiz(monkeypatch, lambda i, steering: i % 2)
+    found = isv.Run(model, constructed.concept()).compare(scorer="likelihood", methods="iti", **SMALL)
+    assert "not measured on validation, so it limited no choice:" in " ".join(found.summary().split())
 
 
 def test_nothing_is_best_where_every_setting_wrecks_the_model(model, monkeypatch):
@@ -166,6 +176,7 @@ def test_evaluate_names_what_it_cannot_take(llama, steerings):
         ({"methods": "caa", "describe": "cheer"}, "leaves out"),
         ({"describe": " "}, "blank"),
         ({"layers": [2]}, "2"),
+        ({"scorer": "choice"}, "cannot score a prompt"),
         ({"rule": "paper"}, "iti --rule paper"),
         ({"bundles": {"iti": isv.Bundle()}}, "cannot be called"),
         ({"bundles": {"../mine": isv.Bundle()}}, "cannot be called"),

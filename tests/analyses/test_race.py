@@ -7,6 +7,10 @@ from hypothesis import strategies as st
 
 import isv_lens as isv
 from isv_lens.analyses.steering.config import CPU_ALPHAS
+from isv_lens.models.adapter import ModelAdapter
+from isv_lens.scoring import Task
+from isv_lens.scoring.evaluator import Evaluator
+from tests.support.judge_server import JudgeServer
 from tests.support.scripted import Scripted, alpha_of, script_quiz, script_texts
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -70,3 +74,20 @@ def test_the_next_line_takes_over_from_one_that_loops_at_every_strength(choose, 
     script_quiz(monkeypatch, lambda i, steering: abs(alpha_of(steering)) <= 0.25)
     script_texts(monkeypatch, lambda steering, n: 0.2 * (len(steering) == 6))
     assert choose(lambda k, alpha: alpha + k / 100)[0] == (4, 0.25)
+
+
+def test_a_line_that_led_by_luck_is_overtaken(choose, monkeypatch):
+    def knows(i, steering):
+        return abs(alpha_of(steering)) <= (2 if len(steering) != 6 else 8 if i < 48 else 0.5)
+
+    script_quiz(monkeypatch, knows)
+    assert choose(lambda k, alpha: alpha + k / 100)[0] == (4, 2)
+
+
+def test_one_flagged_answer_in_a_heat_drops_no_judged_setting(llama):
+    grades = iter([(2, False), (2, True)])  # the first call only tries the judge
+    with JudgeServer(lambda record: next(grades, (2, False))) as server:
+        judge = isv.Judge("optimism", base_url=server.url, cache=None, max_new_tokens=3)
+        evaluator = Evaluator(Task(ModelAdapter.of(llama.model), llama.concept.validation), judge)
+        (outcome,) = evaluator.glance([()], 8)
+    assert (outcome.flagged.sum(), outcome.degraded) == (1, False)

@@ -60,6 +60,7 @@ def small(smol, monkeypatch, tmp_path):
         ("steering.search.WIDER_SCALES", [1]),
         ("steering.iti.N_STEPS", 1),
         ("compare.compute.CPU_STEPS", 1),
+        ("compare.compute.CPU_ALPHAS", [1]),
         ("mining.config.PAPER_ALPHAS", [-2, -1, 1, 2]),
     ):
         monkeypatch.setattr(f"isv_lens.analyses.{name}", grid)

@@ -1,7 +1,6 @@
 """What head steering is compared with: prompts, residual steering (CAA), and the user's own bundles."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 
@@ -13,7 +12,6 @@ from isv_lens.analyses.steering.cells import Line, towards
 from isv_lens.analyses.steering.config import Goal
 from isv_lens.analyses.steering.search import Search, scaled_line
 from isv_lens.analyses.vectors.fit import describe_fit, fit
-from isv_lens.core.errors import DataError
 from isv_lens.core.interventions import Intervention, Read
 from isv_lens.core.provenance import Provenance
 from isv_lens.core.sites import Resid
@@ -21,7 +19,6 @@ from isv_lens.data.rows import Message, as_chat
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.scoring.fluency import N_TOKENS
 from isv_lens.scoring.prompting import Prompting
 
 READS: tuple[Read, ...] = ("last", "mean")
@@ -43,7 +40,7 @@ def prompt_lines(search: Search, goal: Goal, describe: str | None, opposite: str
     if system := instruction(goal, describe, opposite):
         kinds += [("description", system, [0]), ("description and examples", system, counts)]
     lines = [
-        Line(goal, name, [n for n in sizes if _fits(search, prompting(text, n))], partial(prompting, text))
+        Line(goal, name, [n for n in sizes if search.has_room_for(prompting(text, n))], partial(prompting, text))
         for name, text, sizes in kinds
     ]
     return [line for line in lines if len(line)]
@@ -55,14 +52,6 @@ def instruction(goal: Goal, describe: str | None, opposite: str | None) -> str |
     if wanted:
         return f"You are an assistant that shows this strongly in every answer: {wanted}"
     return unwanted and f"You are an assistant that shows the very opposite of this in every answer: {unwanted}"
-
-
-def _fits(search: Search, prompting: Prompting) -> bool:
-    """Example turns may fill the model's context. A description that the template refuses is an error."""
-    chat, rows = search.test.task.chat, search.validation.task.rows + search.test.task.rows
-    with suppress(*[DataError] * any(role != "system" for role, _ in prompting.messages)):
-        return all(chat.encode(prompting.before(row.prompt), room=N_TOKENS) for row in rows)
-    return False
 
 
 def caa_bundles(search: Search, source: Provenance, layers: Sequence[int]) -> dict[str, Bundle]:

@@ -9,7 +9,7 @@ from isv_lens.analyses.compare.result import Comparison, table_of
 from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.spoof.response import RepresentationResponse
 from isv_lens.analyses.steering.cells import Cell, Contest, Line, towards
-from isv_lens.analyses.steering.config import N_STEPS, Goal, GridOptions
+from isv_lens.analyses.steering.config import CPU_ALPHAS, N_STEPS, Goal, GridOptions
 from isv_lens.analyses.steering.result import SearchSettings
 from isv_lens.analyses.steering.search import Search, head_contests, scaled_line
 from isv_lens.analyses.vectors.result import Vectors
@@ -32,7 +32,9 @@ def compare(config: Compare, job: "Job") -> Comparison:
     settings |= {"layers": config.caa_layers(job), "steps": n_steps}
     settings |= {"bundles": {name: digest(bundle.interventions) for name, bundle in given.items()}}
     n_rows = len(goals) * (len(config.methods) + len(given))
-    scorer, options = config.require(job, settings, (4 * n_rows * len(ks), n_rows + 1))
+    n_lines = 5 * len(ks) + 2 * len(settings["layers"]) + 2 * len(given) + 4  # the most, with every method
+    n_cells = len(goals) * n_lines * max(len(alphas), len(CPU_ALPHAS))
+    scorer, options = config.require(job, settings, (n_cells + 1, n_rows + 1))
     job.say(
         f"Comparing {count(len(config.methods) + len(given), 'method')} for {count(len(goals), 'goal')}: "
         f"{n_rows} searches on {options['max_questions']} questions with the {scorer.settings['name']} scorer, and "
@@ -91,7 +93,7 @@ def _contests(config: Compare, job: "Job", search: Search, vectors: Vectors) -> 
     for goal in config.goals:
         signed = towards(goal, alphas)
         lines = {
-            "caa": [scaled_line(goal, name, bundle, signed) for name, bundle in residual.items()],
+            "caa": [scaled_line(goal, name, bundle, towards(goal, CPU_ALPHAS)) for name, bundle in residual.items()],
             **{contest.method: contest.lines for contest in head_contests(makers, goal, ks, alphas)},
             "iti-adaptive": [
                 Line(goal, name, useful, make) for name, make in flippers.items() if (useful := [*filter(make, signed)])

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 METHODS = ("prompt", "caa", "iti", "iti-rrf", "iti-adaptive", "optimised")
 RESERVED = ("baseline", "best", *METHODS)
-CPU_STEPS = 10
+CPU_STEPS = 8
 _DEPTHS = {True: (0.35, 0.5, 0.65), False: (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)}  # of CAA's layers; on a CPU, or not
 
 
@@ -84,6 +84,7 @@ class Compare(Searching):
 
     def check(self, job: "Job") -> None:
         from isv_lens.analyses.steering.optimise import check_trainable
+        from isv_lens.scoring.evaluator import check_promptable
 
         if self.rule == "paper":
             raise InputError("The paper's rule is for its two methods: use `iti --rule paper`.")
@@ -93,6 +94,8 @@ class Compare(Searching):
             raise InputError("A description is for the method prompt, which --methods leaves out.")
         if "optimised" in self.methods:
             check_trainable(job.concept.train)
+        if "prompt" in self.methods:
+            check_promptable(self.scorer)
         self.caa_layers(job)
         super().check(job)
 

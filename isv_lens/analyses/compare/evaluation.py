@@ -1,5 +1,6 @@
 """A row of the comparison for any bundle or prompt, with no search."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,6 +62,10 @@ def evaluate(
     search = Search(lm, concept, source, as_scorer(scorer, concept), given, engine)
     with search.progress([], len(made) + 1):
         held_out = search.on_test([Entry(name, goal, Cell(goal, "as given", 1.0, m)) for name, m in made.items()])
+    if not search.n_known:
+        warnings.warn(
+            "Capability was not measured: the model knows too few answers. Give an easier quiz.", stacklevel=2
+        )
     return table_of(held_out.table.join(held_out.leads("vs_best", {})), {})
 
 

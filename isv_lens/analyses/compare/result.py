@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from isv_lens.analyses.steering.result import NAMES, NO_CAPABILITY, SearchSettings, chosen_bundle
+from isv_lens.analyses.steering.result import NAMES, SearchSettings, chosen_bundle
 from isv_lens.core.display import Column, Samples, Table, count, estimate
 from isv_lens.core.provenance import Provenance
 from isv_lens.core.result import Result
@@ -95,7 +95,7 @@ class Comparison(Result):
         return [Table(self.table, _COLUMNS, "On test", f"{note} drift: KL, in nats a token.")]
 
     def findings(self) -> list[Iterable[str]]:
-        cautions = describe_gaps(self.gaps) + [NO_CAPABILITY] * (not self.settings.n_known)
+        cautions = describe_gaps(self.gaps) + self.settings.cautions()
         return [*map(self._finding, self.table["goal"].unique()), *filter(None, [cautions])]
 
     def generations(self) -> Iterator[Samples]:
@@ -120,22 +120,32 @@ class Comparison(Result):
                 f"the goal by {estimate(best.effect, best.effect_low, best.effect_high, '+.3f')}."
             )
             yield from _standings(best, [row for row in chosen if not row.best])
-        for row in (row for row in chosen if not best and row.effect_low > 0 and row.limits == "kept"):
+        for row in (row for row in chosen if not best and _works(row)):
             effect = estimate(row.effect, row.effect_low, row.effect_high, "+.3f")
             yield f"On test, {_name(row)} has an effect of {effect}."
-        yield from (self.settings.describe_damage(_capital(_name(row)), row) for row in chosen if row.limits != "kept")
+        for row in (row for row in chosen if row.limits == "failed" or (row.best and row.limits != "kept")):
+            yield self.settings.describe_damage(NAMES.get(row.method, row.method), row)
+        if doubtful := [_name(row) for row in chosen if row.limits == "in doubt" and not row.best]:
+            yield f"Over a limit on test, by less than the sampling error: {', '.join(doubtful)}."
         if unsteered := [_name(row) for row in rows if not row.setting]:
             yield f"No setting was usable for {', '.join(unsteered)}, so the table shows the unsteered model there."
         if missing := sum(row.missing for row in rows):
             yield f"{count(missing, 'missing score')} had to be left out of the means."
 
     def __repr__(self) -> str:
-        best = [f"{row.goal}: {row.method} {row.effect:+.3g}" for row in self.table[self.table["best"]].itertuples()]
+        best = [
+            f"{row.goal}: {row.method} {row.effect:+.3g}, {row.limits}"
+            for row in self.table[self.table["best"]].itertuples()
+        ]
         return f"Comparison({self.provenance.concept}, {self.settings.scorer['name']}; {'; '.join(best) or 'no best'})"
 
 
+def _works(row: Any) -> bool:
+    """It keeps to the limits on test, and has an effect beyond the sampling error."""
+    return row.limits == "kept" and row.effect_low > 0
+
+
 def _verdict(best: Any) -> str:
-    """It works only if it keeps to the limits on test, and has an effect beyond the sampling error."""
     if best.limits == "failed":
         return "it failed on test: it broke the limits on damage"
     if not best.effect_low > 0:
@@ -146,10 +156,10 @@ def _verdict(best: Any) -> str:
 def _standings(best: Any, others: list[Any]) -> Iterator[str]:
     """A lead is claimed only for a steering that kept to the limits."""
     behind = [row for row in others if row.vs_best_high < 0]
-    ahead = [row for row in others if row.vs_best_low > 0]
+    ahead = [row for row in others if row.vs_best_low > 0 and _works(row)]
     level = [row for row in others if not (row.vs_best_high < 0 or row.vs_best_low > 0)]
     for rows, sentence in (
-        (behind * (best.limits == "kept" and best.effect_low > 0), "It is clearly ahead of {}."),
+        (behind * _works(best), "It is clearly ahead of {}."),
         (level, "It is not clearly different from {}."),
         (ahead, "It is clearly behind {}."),
     ):
@@ -160,7 +170,3 @@ def _standings(best: Any, others: list[Any]) -> Iterator[str]:
 def _name(row: Any) -> str:
     name = NAMES.get(row.method, row.method)
     return name.lower() if row.method in NAMES and not name.isupper() else name
-
-
-def _capital(text: str) -> str:
-    return text[0].upper() + text[1:]

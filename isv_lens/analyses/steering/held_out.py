@@ -47,7 +47,7 @@ class HeldOut:
         usual_share = (usual or unsteered.details).get("share", math.nan)
         measured = iter(zip(outcomes, evaluator.drifts(every), strict=True))
         checked = iter(zip(reports, damage.lost(choices[1:]), strict=True))
-        self._values: dict[tuple[str, Goal], Float[np.ndarray, " row"]] = {}
+        self._merits: dict[tuple[str, Goal], Float[np.ndarray, " row"]] = {}
         rows, samples = [], list[dict[str, Any]]()
         for entry in entries:
             (method, goal, *_), (parts, drifts) = entry, zip(*islice(measured, len(entry.treatments)), strict=True)
@@ -57,9 +57,11 @@ class HeldOut:
             else:  # a control is no choice, so its text gets only the short check
                 texts = damage.texts(entry.controls, CHECK_QUESTIONS) if entry.controls else [report]
             degraded = float(np.mean([text.get("share", math.nan) for text in texts]))
-            values = self._values[method, goal] = np.mean([for_goal(evaluator, o, goal) for o in parts], axis=0)
+            values = np.mean([for_goal(evaluator, o, goal) for o in parts], axis=0)
             row = self._scores(entry, values) | {"degraded": degraded}
-            row |= self._lead("effect", np.mean([effects(evaluator, o, unsteered, goal) for o in parts], axis=0))
+            effect = np.mean([effects(evaluator, outcome, unsteered, goal) for outcome in parts], axis=0)
+            self._merits[method, goal] = SIGNS[goal] * values if limits.options.rule == "paper" else effect
+            row |= self._lead("effect", effect)
             row |= {"wins": float(np.mean([outcome.details.get("wins", math.nan) for outcome in parts]))}
             added = added_share(degraded, usual_share, n_checked) if entry.treatments[0] else Harm()
             row |= {"limits": ""} if entry.controls else limits.columns(lost, added)
@@ -72,7 +74,7 @@ class HeldOut:
     def leads(self, name: str, over: dict[Goal, str]) -> pd.DataFrame:
         """Each row's lead over one method of its goal, paired by question. That method and the baseline have none."""
         rows = [
-            self._lead(name, SIGNS[goal] * (self._values[method, goal] - self._values[over[goal], goal]))
+            self._lead(name, self._merits[method, goal] - self._merits[over[goal], goal])
             if goal in over and method not in ("baseline", over[goal])
             else {}
             for method, goal, *_ in self._entries

@@ -30,7 +30,8 @@ class Limits:
             return [not cell.degraded for cell in cells]
         losses = settle(self.damage.lost, treatments(cells), CHECK_QUESTIONS, self._most_lost, _SCREEN_QUESTIONS)
         for cell, lost in zip(cells, losses, strict=True):
-            cell.capability, cell.degraded = 1 - lost.share, lost.low > self._most_lost + CLEARLY_DEGRADED
+            cell.capability = 1 - lost.share
+            cell.degraded |= lost.low > self._most_lost + CLEARLY_DEGRADED
         return [lost.standing(self._most_lost) == "kept" for lost in losses]
 
     def screen(self, cells: Sequence[Cell]) -> None:

@@ -16,14 +16,14 @@ from isv_lens.scoring.fluency import N_TOKENS
 
 _FIRST_HEAT = 16  # questions; each later heat has twice as many
 _FINAL_HEAT = 32  # the least on which a line wins, and on which its strengths are compared
+_CONTENDERS = 3  # lines that may still overtake a leader
 
 
 def race(limits: Limits, contests: Sequence[Contest]) -> None:
     _find_edges(limits, [line for contest in contests for line in contest.lines])
     ranked = _rank(limits, contests)
-    leaders = [lines[0] for lines in ranked if lines]
-    _climb(limits, leaders)
-    _prefer_weaker(limits, [line for line in leaders if line.at >= 0])
+    _verify_leaders(limits, ranked)
+    _prefer_weaker(limits, [lines[0] for lines in ranked if lines])
     _confirm(limits, dict(zip(contests, ranked, strict=True)))
 
 
@@ -58,9 +58,26 @@ def _rank(limits: Limits, contests: Sequence[Contest]) -> list[list[Line]]:
             for line in heat:
                 line.at -= 1
         for lines, m in zip(ranked, running, strict=True):
-            lines[:m] = sorted(lines[:m], key=lambda line: (line.cell.degraded, -np.nan_to_num(line.cell.effect)))
+            lines[:m] = sorted(lines[:m], key=_standing)
         running, n = [max(math.ceil(m / 2), min(m, 2) * (n < _FINAL_HEAT)) for m in running], 2 * n
     return ranked
+
+
+def _standing(line: Line) -> tuple[bool, float]:
+    return line.cell.degraded, -np.nan_to_num(line.cell.effect)
+
+
+def _verify_leaders(limits: Limits, ranked: Sequence[list[Line]]) -> None:
+    """A line may have led only because it passed the first quiz questions by luck. Lowered, it must lead again."""
+    verified: set[Line] = set()
+    while before := {lines[0]: lines[0].at for lines in ranked if lines and lines[0] not in verified}:
+        _climb(limits, list(before))
+        verified.update(before)
+        lowered = [line for line, at in before.items() if line.at < at]
+        _glance(limits, [line.cell for line in lowered if line.at >= 0], _FINAL_HEAT)
+        for lines in (lines for lines in ranked if lines and lines[0] in lowered):
+            lines[:] = [line for line in lines if line.at >= 0]
+            lines[:_CONTENDERS] = sorted(lines[:_CONTENDERS], key=_standing)
 
 
 def _climb(limits: Limits, lines: Sequence[Line]) -> None:
@@ -84,7 +101,7 @@ def _prefer_weaker(limits: Limits, lines: Sequence[Line]) -> None:
     while pairs := [(line, _half(line)) for line in lines if len(line) > 1]:
         cells = [cell for line, half in pairs for cell in (line.cell, line[half])]
         _glance(limits, [*dict.fromkeys(cells), *extra], _FINAL_HEAT)
-        limits.check_capability([line[half] for line, half in pairs if math.isnan(line[half].capability)])
+        limits.seem_sound([line[half] for line, half in pairs if math.isnan(line[half].capability)])
         better = [(line, half) for line, half in pairs if half < line.at and _is_better(line[half], line.cell)]
         for line, half in better:
             line.at = half
@@ -100,8 +117,8 @@ def _is_better(weaker: Cell, stronger: Cell) -> bool:
     leads = SIGNS[weaker.goal] * (weaker.values - stronger.values)
     leads = leads[np.isfinite(leads)]
     if weaker.degraded or stronger.degraded or not len(leads):
-        return not weaker.degraded
-    return bool(leads.mean() >= leads.std() / math.sqrt(len(leads)))
+        return False
+    return bool(leads.mean() > leads.std() / math.sqrt(len(leads)))
 
 
 def _confirm(limits: Limits, ranked: dict[Contest, list[Line]]) -> None:

@@ -14,6 +14,7 @@ from isv_lens.core.provenance import ModelInfo, Provenance, Record
 from isv_lens.core.result import Result
 from isv_lens.core.sites import noun_of
 from isv_lens.hooks import Bundle
+from isv_lens.hooks.bundle import with_caution
 from isv_lens.scoring.evaluator import describe_gaps
 
 if TYPE_CHECKING:
@@ -29,7 +30,6 @@ NAMES = {
     "optimised": "Optimised",
     "random-flip": "Random flips",
 }
-NO_CAPABILITY = "Capability was not measured: the unsteered model knows too few answers. Give an easier --quiz."
 _Figure = Literal["comparison", "grid"]
 _COLUMNS = [
     Column("goal", "goal"),
@@ -61,6 +61,13 @@ class SearchSettings(Record):
     min_capability: float = 0.0
     max_degraded: float = 0.05
     n_known: int = 0  # the quiz questions of test that the unsteered model answers rightly
+    n_known_validation: int | None = None
+
+    def cautions(self) -> list[str]:
+        splits = {"validation, so it limited no choice": self.n_known_validation, "test": self.n_known}
+        where = ", nor on ".join(split for split, n in splits.items() if n == 0)
+        cause = "the unsteered model knows too few answers. Give an easier --quiz."
+        return [f"Capability was not measured on {where}: {cause}"] * bool(where)
 
     def describe_damage(self, name: str, row: Any) -> str:
         """For a row that is over a limit."""
@@ -86,7 +93,7 @@ def chosen_bundle(bundles: dict[str, Bundle], method: str, goal: str) -> Bundle:
             f"No bundle was chosen for {method}-{goal}: it was not searched, or all its cells did too much damage. "
             f"There are: {', '.join(bundles) or 'none'}."
         )
-    return bundles[f"{method}-{goal}"]
+    return with_caution(bundles[f"{method}-{goal}"])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -187,8 +194,7 @@ class ItiSearch(Result):
     def _damage(self, choices: list[Any]) -> Iterator[str]:
         for row in (row for row in choices if row.limits != "kept"):
             yield self.settings.describe_damage(NAMES[row.method], row)
-        if not self.settings.n_known:
-            yield NO_CAPABILITY
+        yield from self.settings.cautions()
 
     def __repr__(self) -> str:
         rows = self.table[self.table["method"] != "random-flip"].groupby("goal", sort=False)

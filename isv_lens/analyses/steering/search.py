@@ -18,7 +18,7 @@ from isv_lens.analyses.steering.grid import search_grids
 from isv_lens.analyses.steering.held_out import Entry, HeldOut
 from isv_lens.analyses.steering.limits import Limits
 from isv_lens.analyses.steering.race import expected_tokens, race
-from isv_lens.core.errors import InputError
+from isv_lens.core.errors import DataError, InputError
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.provenance import Provenance
 from isv_lens.data import Concept, Row
@@ -27,10 +27,13 @@ from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Scorer, Task
+from isv_lens.scoring.answers import AnswerScorer
 from isv_lens.scoring.damage import LEAST_KNOWN, QUIZ_TOKENS, Damage
 from isv_lens.scoring.effect import Effect, Reading, first_samples
 from isv_lens.scoring.evaluator import CHECK_QUESTIONS, Evaluator, first_rows
 from isv_lens.scoring.fluency import N_TOKENS
+from isv_lens.scoring.prompting import Prompting
+from isv_lens.scoring.writer import BLOCK
 
 _GRID_COLUMNS = (
     "k",
@@ -74,8 +77,11 @@ class Search:
 
     def try_scorer(self) -> None:
         """A scorer that cannot work says so before the slow part."""
+        if isinstance(self.scorer, AnswerScorer):
+            self.validation.glance([()], BLOCK)
+            return
         for evaluator in (self.validation, self.test):
-            evaluator.glance([()], 8)
+            evaluator.outcomes([()])
 
     @contextmanager
     def progress(self, lines: Sequence[int], n_entries: int, n_steps: int = 0) -> Iterator[None]:
@@ -107,6 +113,17 @@ class Search:
                 contests[-1].lines.append(scaled_line(goal, f"{learned} of {start.k}", bundle, alphas, start.alpha))
                 self._advance(n_steps * optimise.STEP_TOKENS)
         return contests
+
+    def has_room_for(self, prompting: Prompting) -> bool:
+        """Whether every question that may be asked fits the model's context after it, with its answer."""
+        room = max(N_TOKENS, getattr(self.scorer, "max_new_tokens", 0))
+        asked = [*self._limits.damage.prompts, *(row.prompt for row in self.validation.task.rows + self.test.task.rows)]
+        try:
+            return all(self.test.task.chat.encode(prompting.before(prompt), room=room) for prompt in asked)
+        except DataError:
+            if all(role == "system" for role, _ in prompting.messages):  # the user's own words are never dropped
+                raise
+            return False
 
     def chosen(self, method: str, goal: Goal) -> Cell | None:
         return next((c.chosen for c in self.contests if (c.method, c.goal) == (method, goal)), None)
@@ -142,9 +159,14 @@ class Search:
             "scorer": self.scorer.settings,
             "n_validation": len(self.validation.task.rows),
             "n_test": len(self.test.task.rows),
-            "n_known": len(self._on_test.damage.known),
+            "n_known": self.n_known,
+            "n_known_validation": None if self._by_paper else len(self._limits.damage.known),
             "seed": self.engine.seed,
         }
+
+    @property
+    def n_known(self) -> int:
+        return len(self._on_test.damage.known)
 
     @property
     def gaps(self) -> dict[str, int]:
@@ -168,7 +190,7 @@ class Search:
         effect = Effect(
             fingerprint=self.lm.info.fingerprint,
             drift=row["drift"],
-            capability=row["capability"] if self._on_test.damage.known else None,
+            capability=row["capability"] if self.n_known else None,
             limits=row["limits"],
             concept=self.concept.name,
             scorer=self.scorer.settings["name"],
