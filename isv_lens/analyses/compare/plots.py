@@ -25,31 +25,38 @@ def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: Sea
     limit = 1 - settings.min_capability if by_quiz else usual + settings.max_degraded
     methods, spare = table["method"].unique()[1:], cycle(_OWN_COLOURS)
     styles = {m: {"color": COLOURS.get(m) or next(spare), "symbol": s} for m, s in zip(methods, cycle(_SYMBOLS))}
-    traces, axes, titles, shapes, listed = [], list[tuple[Spec, Spec]](), [], [], set()
+    traces, axes, titles, shapes = list[Spec](), list[tuple[Spec, Spec]](), [], []
+    # A wrecked setting may run off the edge, or it would squeeze all that matters into a corner.
+    reach = max(1.5 * limit, 0.1, table["damage"].max(), min(3 * limit, grid["damage"][grid["effect"].notna()].max()))
+    x = {"title": "Right answers lost" if by_quiz else "Degraded answers", "tickformat": ".0%"}
     for goal in table["goal"].unique():
-        chosen = table[(table["goal"] == goal) & (table["setting"] != "")]
-        for row in chosen.itertuples():
+        for row in table[(table["goal"] == goal) & (table["setting"] != "")].itertuples():
             line = grid[(grid["goal"] == goal) & (grid["method"] == row.method) & (grid["setting"] == row.setting)]
-            shared = {"name": theme.plain(NAMES.get(row.method, row.method)), "legendgroup": row.method}
-            traces.append(_curve(line, usual, styles[row.method]) | shared | theme.on(len(axes)))
-            point = _point(row, styles[row.method]) | {"showlegend": row.method not in listed}
-            traces.append(point | shared | theme.on(len(axes) + 1))
-            listed.add(row.method)
+            shared, style = _named(row.method) | {"showlegend": False}, styles[row.method]
+            traces.append(_curve(line, usual, style) | shared | theme.on(len(axes)))
+            traces += [trace | shared | theme.on(len(axes) + 1) for trace in _point(row, style)]
         for title in ("strengths, on validation", "each choice, on test"):
-            x = {"title": "Right answers lost" if by_quiz else "Degraded answers", "tickformat": ".0%"}
             y = {"matches": "y"} if axes else {}
             y |= {"title": f"Effect ({theme.plain(settings.scorer['name'])})"} if len(axes) % 2 == 0 else {}
             shapes += [theme.guide(len(axes), "y", 0), theme.guide(len(axes), "x", limit)]
-            axes.append((x | {"rangemode": "tozero"} | ({"matches": "x"} if axes else {}), y))
-            titles.append(f"<b>{goal.capitalize()}</b>: {title}")
+            axes.append((x | {"range": [-0.04 * reach, 1.08 * reach]}, y))
+            titles.append(f"<b>{str(goal).capitalize()}</b>: {title}")
     if not traces:
         return theme.nothing("Effect against damage", "No method has a setting within the limits on damage.")
+    drawn, key = {trace["legendgroup"] for trace in traces}, {"x": [None], "y": [None], "mode": "markers"}
+    traces += [
+        key | _named(method) | {"marker": style | {"size": 10}} for method, style in styles.items() if method in drawn
+    ]
     layout: Spec = theme.panels(axes, titles, columns=2, height=230, gap=0.07) | {"shapes": shapes}
     layout["height"], layout["margin"]["b"] = layout["height"] + 20, 105
     subtitle = (
         "Up and left is better. The upright line is the limit. Bars: 95% intervals. Hollow: over a limit on damage."
     )
     return theme.themed("Effect against damage", subtitle, traces, layout)
+
+
+def _named(method: str) -> Spec:
+    return {"name": theme.plain(NAMES.get(method, method)), "legendgroup": method}
 
 
 def _curve(cells: pd.DataFrame, usual: float, style: Spec) -> Spec:
@@ -65,24 +72,24 @@ def _curve(cells: pd.DataFrame, usual: float, style: Spec) -> Spec:
         "y": [0, *(row.effect for row in rows)],
         "mode": "lines+markers",
         "line": {"color": style["color"], "width": 1.5},
-        "marker": style | {"symbol": ["circle", *symbols], "size": [0, *(11 if row.chosen else 7 for row in rows)]},
+        "marker": style
+        | {"opacity": 1, "symbol": ["circle", *symbols], "size": [0, *(11 if row.chosen else 7 for row in rows)]},
         "hovertext": ["unsteered", *hover],
         "hoverinfo": "text+name",
-        "showlegend": False,
     }
 
 
-def _point(row: Any, style: Spec) -> Spec:
+def _point(row: Any, style: Spec) -> list[Spec]:
     hover = f"{theme.plain(describe_setting(row))}<br>effect {row.effect:+.3f}<br>degraded {row.degraded:.0%}"
     error = {"array": [row.effect_high - row.effect], "arrayminus": [row.effect - row.effect_low]}
-    return {
+    point = {
         "x": [row.damage],
         "y": [row.effect],
-        "mode": "markers+text",
-        "text": [" best" * row.best],
-        "textposition": "middle right",
+        "mode": "markers",
         "error_y": error | {"width": 3, "thickness": 1, "color": style["color"]},
         "marker": style | {"symbol": style["symbol"] + "-open" * (row.limits != "kept"), "size": 11},
         "hovertext": f"{hover}<br>drift {row.drift:.3f}<br>limits: {row.limits}",
         "hoverinfo": "text+name",
     }
+    label = {"x": [row.damage], "y": [row.effect_high], "mode": "text", "text": ["best"], "textposition": "top center"}
+    return [point, *[label | {"hoverinfo": "skip", "textfont": {"color": style["color"]}}] * row.best]
