@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from isv_lens.analyses.mining.config import Mine
 from isv_lens.analyses.options import JudgeOptions
+from isv_lens.analyses.spoof.config import Spoof
 from isv_lens.analyses.steering.config import VALIDATION_QUESTIONS, Iti
 from isv_lens.core.cache import digest
 from isv_lens.core.errors import InputError, check_option
@@ -22,12 +23,20 @@ from isv_lens.paper import published
 from isv_lens.paper.config import ReproduceOptions
 from isv_lens.paper.experiments import Experiment, Kind
 from isv_lens.run.folder import safe_name
+from isv_lens.run.job import Job
 
 ANY_SHAPE = Shape(1, sys.maxsize, 1)  # for grids, where the model is not known yet
 _EXAMPLE_HEADS = 128
 _CAPPED_IN_ITI = ("myopia", "wealth")  # App. D.1 searches on all the validation rows of the others
 _JUDGE_SETTINGS = ("judge_model", "judge_url", "judge_tokens")
 _CHANCE_AUC = 0.5  # the open-ended examples come from the top heads, however low their AUC
+
+
+class _Search(Iti):
+    """The flips need the spoof scores, and none of the columns beside them."""
+
+    def _spoof(self, job: Job) -> Spoof:
+        return Spoof.of(super()._spoof(job), extras=False)
 
 
 @dataclass(frozen=True)
@@ -99,8 +108,8 @@ class Protocol:
 
     def search(self) -> Iti:
         options = self.options
-        grid: dict[str, Any] = {"ks": options.ks, "alphas": options.iti_alphas}
-        return Iti(**grid, method=options.method or "exact", stability=False, scorer=self.scorer("iti"), rule="paper")
+        given: dict[str, Any] = {"ks": options.ks, "alphas": options.iti_alphas, "method": options.method or "exact"}
+        return _Search(**given, stability=False, scorer=self.scorer("iti"), rule="paper")
 
     def most_heads(self, kind: Kind) -> int | None:
         """None stands for every discriminative head."""
@@ -119,7 +128,7 @@ class Protocol:
         if experiment.kind != "mining" and self.options.min_auc is None:
             given = self.options.aucs(concept, self.setting(experiment.kind), source) | {"min_auc": _CHANCE_AUC}
         if experiment.kind == "iti":
-            return Iti.of(self.search(), max_questions=sizes[0], max_test_questions=sizes[1], **given)
+            return _Search.of(self.search(), max_questions=sizes[0], max_test_questions=sizes[1], **given)
         top_k = self.most_heads(experiment.kind) or shape.n_layers * shape.n_heads
         return Mine.of(self.mining(experiment.kind), max_questions=max(sizes), top_k=top_k, **given)
 

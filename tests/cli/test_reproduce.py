@@ -78,6 +78,7 @@ def test_a_pair_gives_what_mine_and_iti_give_and_resumes_with_no_work(reproduce,
     mined, columns = pd.read_csv("alone/mine.csv").query("split == 'test'"), ["head", "kind", "s_mono", "spoof"]
     assert pd.read_csv("out/figure4.csv")[columns].values.tolist() == mined[columns].values.tolist()
     assert set(isv.Mining.load("out/first/signs/open-ended/mine").curves.direction) == {"mu"}
+    assert pd.read_csv("out/first/signs/open-ended/spoof.csv").near_zero.isna().all()
     assert ours.paper_score.isna().all()
     assert "ITI-RRF beats ITI in 2 of 2 comparisons" in done.out
     for what in ("model: first", "concept: signs", "scorer: likelihood", "ks: 4", "alphas: -0.2", "questions"):
