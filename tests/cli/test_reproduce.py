@@ -69,7 +69,7 @@ def test_a_pair_gives_what_mine_and_iti_give_and_resumes_with_no_work(reproduce,
     assert done.code == 0
     alone = ["--model", "./first", "--concept", "signs.jsonl", "--max-questions", 16, "--out", "alone"]
     run("mine", *alone, "--alphas", "-0.2,-0.1,0.1,0.2", "--min-effect", 0)
-    run("iti", *alone, "--ks", 4, "--alphas", 1)
+    run("iti", *alone, "--ks", 4, "--alphas", 1, "--rule", "paper")
     ours, searched = pd.read_csv("out/table1.csv").dropna(subset="score"), pd.read_csv("alone/iti.csv")
     columns = ["goal", "method", "score", "std", "gain"]
     pd.testing.assert_frame_equal(
