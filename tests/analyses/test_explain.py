@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import isv_lens as isv
-from isv_lens.analyses.explain.tracer import Tracer
+from isv_lens.analyses.explain import tracer
 from isv_lens.core.errors import DataError, InputError, MismatchError, StorageError
 from tests.cli.conftest import on_known, run
 from tests.run.test_run import interrupt_at
@@ -46,13 +46,13 @@ def test_it_names_the_value_through_which_a_head_inverts(through_value):
     assert_path(through_value, "1.3", "v")
     assert through_value.paths.query("step == 1 and reader == '1.2' and route == 'v'")["slope"].min() > 0
     ((headline, *_),) = through_value.findings()
-    assert headline.endswith("against the concept, and cutting 1 path removes most of that: head 1.3's value.")
+    assert headline.endswith("against the concept, and cutting 1 path removes most or all of that: head 1.3's value.")
 
 
 def test_it_names_the_mlp_through_which_a_head_inverts(tmp_path):
     explanation = explain_relay("mlp", tmp_path)
     assert_path(explanation, "mlp.1", "")
-    assert "cutting 1 path removes most of that: MLP 1." in explanation.findings()[0][0]
+    assert "cutting 1 path removes most or all of that: MLP 1." in explanation.findings()[0][0]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_run_without_scores_measures_them_first(fitted):
 
 def test_heads_never_scored_or_with_nothing_downstream_join_a_run_that_resumes(fitted, tmp_path, monkeypatch):
     run, options = isv.Run(fitted[0], fitted[2], tmp_path), QUICK | {"paths": 1}
-    calls = interrupt_at(monkeypatch, Tracer, "measure", 2)
+    calls = interrupt_at(monkeypatch, tracer.Tracer, "measure", 2)
     with pytest.raises(KeyboardInterrupt):
         run.explain(heads="0.1", **options)
     assert run.explain(heads="0.1", **options).heads == ((0, 1),)
@@ -136,6 +136,12 @@ def test_a_head_with_no_paths_at_all_still_has_a_result(fitted, tmp_path):
     assert explanation.csv_files()["explain-heads"][["layer", "head"]].values.tolist() == [[1, 1]]
     with pytest.raises(InputError, match="no paths for the metric"):
         explanation.plot()
+
+
+def test_a_wrong_guess_at_the_leading_readers_changes_nothing(through_value, tmp_path, monkeypatch):
+    followed, guesses = tracer._followed, iter([[], None] * 2)
+    monkeypatch.setattr(tracer, "_followed", lambda *args: followed(*args) if next(guesses) is None else [])
+    pd.testing.assert_frame_equal(explain_relay("value", tmp_path).paths, through_value.paths, atol=1e-6)
 
 
 def test_labelled_prompts_have_no_behaviour(fitted):

@@ -121,6 +121,13 @@ def test_other_kinds_of_site_are_split_too(case, site):
         assert explanation.to_frame()[["reader", "cut"]].values.tolist() == [["logits", pytest.approx(0, abs=1e-6)]]
 
 
+def test_the_parts_sum_in_the_choice_setting_too(case):
+    vectors = isv.fit_vectors(case.model, case.concept, "choice", read="mean")
+    explanation = isv.explain(case.model, vectors, case.concept, "2.0", **QUICK | {"paths": 1, "downstream_auc": 0})
+    assert_parts_sum(explanation, case.model, vectors, case.concept, (2, 0))
+    assert explanation.attention.groupby("side")["weight"].sum().tolist() == pytest.approx([1, 1])
+
+
 def test_it_stays_near_fp32_in_bf16(case):
     full, half = (
         isv.explain(model, case.vectors, case.concept, HEAD, behaviour=False, **QUICK).paths.query("step == 1")["slope"]

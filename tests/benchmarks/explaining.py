@@ -24,15 +24,15 @@ N_SAMPLED = 4
 def timings(model, head):
     concept = common.concept("myopia", 64, 64)
     vectors, rows = isv.fit_vectors(model, concept, progress=False), []
+    print(f"Head {head} on 64 myopia questions", flush=True)
 
     def timed(name, work, scale=1):
         start = time.process_time()
-        seconds, result = common.timed(work)
+        seconds, _ = common.timed(work)
         rows.append({"work": name, "seconds": scale * seconds, "CPU seconds": scale * (time.process_time() - start)})
-        return result
+        print(f"{name}: {rows[-1]['seconds']:.1f} s, {rows[-1]['CPU seconds']:.1f} of CPU", flush=True)
 
-    timed("explain, first call", lambda: isv.explain(model, vectors, concept, head, progress=False))
-    timed("the same, its checks done", lambda: isv.explain(model, vectors, concept, head, progress=False))
+    timed("explain, with the engine's first checks", lambda: isv.explain(model, vectors, concept, head, progress=False))
 
     # Both ways start from the head's layer, on the same questions.
     head = vectors.shape.head(head)
@@ -45,7 +45,6 @@ def timings(model, head):
     steering = vectors.intervention(head, tracer.settings.alpha)
     name = f"cut each in turn, from {N_SAMPLED} of them"
     timed(name, lambda: slopes_left(runner, sample, metric, steering, cuts), len(readers) / N_SAMPLED)
-    common.show(f"{head.title} on 64 myopia questions", rows)
     split, cut = pd.DataFrame(rows[-2:]).set_index("work").to_numpy()
     print("Splitting is {:.0f} times as fast as cutting, and {:.0f} by CPU time.".format(*cut / split))
 
@@ -62,18 +61,17 @@ def survey(model, name, out, n_heads):
     for total in explanation.totals.itertuples():
         rows = paths.query("layer == @total.layer and head == @total.head")
         first, leading = rows[rows["step"] == 1], rows.dropna(subset="rank")
-        read_itself = rows.query("step == 2 and reader == via and route == ''")
         yield {
             "concept": name,
             "head": f"{total.layer}.{total.head}",
             "near zero": total.slope,
             "uncut": total.uncut,
             "five cut": leading["cut"].iloc[-1],
-            "random": total.random,
+            "removed": leading["removed"].iloc[-1],
             "needed": leading.loc[leading["removed"] >= MOST, "rank"].min(),
-            "at random": 1 - total.random_max / total.uncut,
+            "by random": 1 - total.random_max / total.uncut,
             "values": first.loc[first["route"] == "v", "slope"].sum() / total.slope,
-            "read itself": read_itself["slope"].sum() / leading["slope"].head(3).sum(),
+            "MLPs": first.loc[first["reader"].str.startswith("mlp"), "slope"].sum() / total.slope,
             "cosine": cosines[total.layer, total.head],
             "paths": ", ".join((leading["reader"] + leading["route"]).head(5)),
         }
@@ -94,7 +92,7 @@ def main():
     common.show("Inverted heads, with paths cut on held-out questions", table)
     print(
         f"At most five paths remove {MOST:.0%} in {table['needed'].count()} of {len(table)}; "
-        f"the best of each head's random sets does in {(table['at random'] >= MOST).sum()}."
+        f"the best of each head's random sets does in {(table['by random'] >= MOST).sum()}."
     )
 
 

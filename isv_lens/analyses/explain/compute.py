@@ -130,7 +130,7 @@ class Explainer:
 
         work = [
             f"for {name}, {n} to {2 * n} backward passes over {tokens(choosing)} "
-            f"and up to {n * n_passes} steered passes over {tokens(checking)}"
+            f"and about {n * n_passes} steered passes over {tokens(checking)}"
             for name, (choosing, checking) in self._samples.items()
             if (n := todo.count(name))
         ]

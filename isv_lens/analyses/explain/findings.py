@@ -88,7 +88,7 @@ def _headline(trace: Trace, verdict: str) -> str:
         return f"{title} has no clear slope near alpha 0, so its paths explain little."
     moves = f"{title} moves later heads {'against' if trace.sign < 0 else 'along'} the concept"
     if n := trace.n_needed:
-        return f"{moves}, and cutting {count(n, 'path')} removes most of that: {_names(trace.leading.head(n))}."
+        return f"{moves}, and cutting {count(n, 'path')} removes most or all of that: {_names(trace.leading.head(n))}."
     return f"{moves} near alpha 0, but the cuts do not confirm a short explanation."
 
 
