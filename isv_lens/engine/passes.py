@@ -81,14 +81,15 @@ class Pass:
         return output
 
     def advanced(self, layer: int, edits: Hooks = NO_HOOKS) -> "Pass":
-        """The same batch from `layer` on, with the edits below it made. A route that cannot resume stays as it is."""
+        """The same batch from `layer` on, with the edits below it made. It may start lower, so use `remaining`."""
+        layer -= Point(layer - 1, "resid") in edits  # a checkpoint can be taken ahead of that edit
         if layer <= self.first_layer:
             return self
         return replace(self, start=self.route.advance(self.batch, self.start, layer, self.remaining(edits)))
 
-    def remaining(self, edits: Hooks) -> Hooks:
-        """Those of `edits` that `advanced` has not made."""
-        return {point: edit for point, edit in edits.items() if point.layer >= self.first_layer}
+    def remaining(self, hooks: Hooks) -> Hooks:
+        """Those at points that this pass still has to run."""
+        return {point: hook for point, hook in hooks.items() if point.layer >= self.first_layer}
 
     @property
     def first_layer(self) -> int:

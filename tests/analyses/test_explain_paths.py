@@ -69,6 +69,20 @@ def test_any_mix_of_paths_is_cut_as_plain_hooks_cut_it(cases, name):
     assert left.sum() / 4 == pytest.approx(expected, rel=1e-3, abs=1e-6)
 
 
+def test_sets_that_share_their_lower_paths_are_cut_as_each_is_alone(case):
+    tracer = Explainer(case.model, case.vectors, case.concept, None, False, dict(QUICK)).tracer(0)
+    head, sample = isv.Head(0, 1), tracer.samples["spoof"][1]
+    metric, runner = tracer.metric(head, "spoof"), tracer.runner(sample.texts, head)
+    every, rng = readers.readers_after(tracer.lm, head, metric.last_attention), np.random.default_rng(0)
+    drawn = [every[i] for i in rng.permutation(len(every))]
+    cuts = [drawn[:2], drawn[:5], drawn[3:12], every]
+    left = slopes_left(runner, sample, metric, case.vectors.intervention(head, 5), cuts).mean(0)
+    held_out = [row.prompt for row in case.concept.test[:4]]
+    given = case.plain, case.vectors.mu, head, case.vectors.downstream_of(head, MIN_AUC), case.questions, held_out, 5
+    expected = [plain_paths.spoof_left(*given, [tuple(path.columns.values()) for path in cut]) for cut in cuts[:3]]
+    assert left.tolist() == pytest.approx([*expected, 0], rel=1e-3, abs=1e-5)
+
+
 def test_each_part_is_what_cutting_its_path_removes_at_a_small_alpha(case):
     with torch.inference_mode():
         explanation = isv.explain(case.model, case.vectors, case.concept, HEAD, batch_tokens=700, **QUICK)

@@ -183,3 +183,16 @@ def test_an_objective_is_differentiated_without_the_others(case):
         return [len(reached) for _ in output.gradients]
 
     assert list(BatchRunner(ModelAdapter(case.model), TEXTS[:1]).each(1, work)) == [([0], [0, 1])]
+
+
+@pytest.mark.parametrize("kind", ["head", "mlp", "resid"])
+@pytest.mark.parametrize("layer", [1, 2, 3])
+def test_a_pass_that_is_advanced_keeps_its_edits(case, kind, layer):
+    edits, reads = {Point(1, kind): torch.neg}, {Point(3): torch.clone}
+
+    def work(step):
+        ahead = step.advanced(layer, edits)
+        assert ahead.first_layer >= layer - 1
+        torch.testing.assert_close(ahead.run(ahead.remaining(edits), reads).reads, step.run(edits, reads).reads)
+
+    assert list(BatchRunner(ModelAdapter(case.model), TEXTS).each(0, work))

@@ -3,10 +3,9 @@
 The reader still sees all that other parts have made of the write.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from isv_lens.core import stats
 from isv_lens.core.interventions import Intervention
 from isv_lens.core.sites import Point
 from isv_lens.engine import BatchRunner, Pass
+from isv_lens.engine.model_copy import ZHook
 from isv_lens.engine.routes import Hooks
 
 
@@ -30,8 +30,14 @@ def slopes_left(
     alpha = steering.coefficient
 
     def values(step: Pass, signed: Intervention) -> Float[Tensor, "cut text"]:
-        write = write_at(step, signed)
-        return torch.stack([metric.values(step, _cut_edits(step, signed, write, paths)) for paths in cuts])
+        """Up the layers, as one pass for all the sets that have cut the same paths so far."""
+        write, sets = write_at(step, signed), list(map(frozenset, cuts))
+        passes = {frozenset[Reader](): _Steered(step, metric, step.steer([[signed]]))}
+        for layer in sorted({reader.layer for paths in sets for reader in paths}):
+            ahead = {below: steered.advanced(layer) for below, steered in passes.items()}
+            parted = {(_up_to(paths, layer - 1), _up_to(paths, layer)) for paths in sets}
+            passes = {so_far: ahead[below].hiding(write, sorted(so_far - below)) for below, so_far in parted}
+        return torch.stack([passes[paths].values() for paths in sets])
 
     def work(step: Pass) -> Tensor:
         return (values(step, steering) - values(step, replace(steering, coefficient=-alpha))) / (2 * alpha)
@@ -40,30 +46,61 @@ def slopes_left(
     return stats.group_sums((slopes * sample.weights).T, sample.blocks)
 
 
-def _cut_edits(step: Pass, steering: Intervention, write: Write, paths: Sequence[Reader]) -> Hooks:
-    """A key or value that heads share cannot be edited for one of them alone.
+@dataclass(frozen=True)
+class _Steered:
+    """A steered pass that has been run up to some layer."""
 
-    So that layer's attention is run beforehand with the edit, and only that head's output is taken from it.
-    """
-    size = partial(group_size, step.route.lm)
-    edits, ahead = dict(step.steer([[steering]])), step
+    step: Pass
+    metric: Metric
+    edits: Hooks
+    below: Float[Tensor, " text"] | float = 0.0  # the metric's part from the layers that have been run
 
-    def hidden_from(readers: Sequence[Reader]) -> dict[Point, Callable[[Tensor], Tensor]]:
-        hiding = dict(edits)
-        for reader in readers:
-            _then(hiding, reader.point, partial(add_to_column, column=reader.head // size(reader.kind), offset=-write))
-        return hiding
+    def values(self) -> Float[Tensor, " text"]:
+        return self.below + self.metric.values(self.step, self.edits)
 
-    edits = hidden_from([reader for reader in paths if size(reader.kind) == 1])
-    for layer, same in groupby(sorted(reader for reader in paths if size(reader.kind) > 1), lambda r: r.layer):
-        readers, heads, ahead = list(same), Point(layer), ahead.advanced(layer, edits)
-        for member in sorted({reader.head % size("k") for reader in readers}):
-            hiding = hidden_from([reader for reader in readers if reader.head % size("k") == member])
-            z = ahead.run(ahead.remaining(hiding), {heads: Tensor.clone}).reads[heads]
-            _then(edits, heads, partial(z.where, group_members(z, size("k"), member)))
-    return edits
+    def advanced(self, layer: int) -> "_Steered":
+        parts = []
+
+        def record(point: Point, z: Tensor) -> Tensor:
+            parts.append(self.metric.part(self.step, point, z))
+            return z
+
+        recording = _then(self.edits, ((point, partial(record, point)) for point in self.metric.directions))
+        step = self.step.advanced(layer, recording)
+        return _Steered(step, self.metric, step.remaining(self.edits), sum(parts, self.below))
+
+    def hiding(self, write: Write, readers: Sequence[Reader]) -> "_Steered":
+        """`readers` are of one layer.
+
+        A key or value that heads share cannot be edited for one of them alone. So the layer's attention is run
+        beforehand with that edit, and only that head's output is taken from it.
+        """
+        size = partial(group_size, self.step.route.lm)
+
+        def hide(reader: Reader) -> tuple[Point, ZHook]:
+            return reader.point, partial(add_to_column, column=reader.head // size(reader.kind), offset=-write)
+
+        edits = _then(self.edits, (hide(reader) for reader in readers if size(reader.kind) == 1))
+        shared, outputs = [reader for reader in readers if size(reader.kind) > 1], []
+        for member in sorted({reader.head % size("k") for reader in shared}):
+            heads = Point(shared[0].layer)
+            hidden = _then(edits, (hide(reader) for reader in shared if reader.head % size("k") == member))
+            z = self.step.run(hidden, {heads: Tensor.clone}).reads[heads]
+            outputs.append((heads, partial(z.where, group_members(z, size("k"), member))))
+        return replace(self, edits=_then(edits, outputs))
 
 
-def _then(edits: dict[Point, Callable[[Tensor], Tensor]], point: Point, edit: Callable[[Tensor], Tensor]) -> None:
-    before = edits.get(point)
-    edits[point] = edit if before is None else lambda x: edit(before(x))
+def _up_to(paths: frozenset[Reader], layer: int) -> frozenset[Reader]:
+    return frozenset(reader for reader in paths if reader.layer <= layer)
+
+
+def _then(edits: Hooks, more: Iterable[tuple[Point, ZHook]]) -> Hooks:
+    """Each of `more` follows any edit that its point already has."""
+
+    def chain(first: ZHook, second: ZHook) -> ZHook:
+        return lambda x: second(first(x))
+
+    joined = dict(edits)
+    for point, edit in more:
+        joined[point] = chain(joined[point], edit) if point in joined else edit
+    return joined

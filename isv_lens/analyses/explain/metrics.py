@@ -81,9 +81,10 @@ class Metric:
         return inner_products(last, self.directions[point]).sum(-1)
 
     def values(self, step: Pass, edits: Hooks) -> Float[Tensor, " text"]:
+        """Heads below the start of the pass are left out."""
         if self.directions:
             reads = {point: partial(self.part, step, point) for point in self.directions}
-            return torch.stack(list(step.run(edits, reads).reads.values())).sum(0)
+            return torch.stack(list(step.run(edits, step.remaining(reads)).reads.values())).sum(0)
         answers = Targets.answers(step.batch)
         return answers.log_prob(step.run(edits, logits_at=answers.at).logits)[0]
 

@@ -29,6 +29,7 @@ from isv_lens.models.chat import Chat, Text
 
 N_FOLLOWED = 3
 N_RANDOM = 3  # sets of random paths
+_CHECKED_TOKENS = 12
 Rows = list[dict[str, Any]]
 
 
@@ -133,9 +134,9 @@ class Tracer:
 
     @cached_property
     def _kinds_without_short_cut(self) -> list[Kind | Input]:
-        """Checked once on the longest text, since each longer one would repeat the checks."""
+        """One of them, if any. A few tokens show that, and each runner checks the route itself at full length."""
         kinds: set[Kind | Input] = {"resid", "mlp_in", *ATTENTION, self.vectors.shape.kind}
-        texts, plain = self._lower_layers.texts, PaddedRoute(self.lm)
+        texts, plain = [Text(self._lower_layers.texts[0].tokens[:_CHECKED_TOKENS])], PaddedRoute(self.lm)
         return list(islice((kind for kind in sorted(kinds) if choose_route(self.lm, texts, kind) == plain), 1))
 
     @cached_property
