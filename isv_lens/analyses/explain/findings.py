@@ -122,7 +122,7 @@ def _check(trace: Trace) -> Iterator[str]:
 def _linearity(trace: Trace) -> Iterator[str]:
     total = trace.total
     if trace.sign * trace.real_sign < 0:
-        yield "That is the opposite sign to the one near alpha 0: the linear split fails at this strength."
+        yield "The uncut slope and the one near alpha 0 differ in sign: the linear split fails at this strength."
     elif not trace.real_sign:
         yield "The uncut slope's interval includes 0, so the cuts cannot confirm the split."
     elif trace.sign and len(trace.leading):
