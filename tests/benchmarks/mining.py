@@ -67,12 +67,11 @@ def every_point_sampled(model, vectors, questions, mined):
         curve = curve[(curve["layer"] == head.layer) & (curve["head"] == head.head)].set_index("alpha")["score"]
         sign = -1 if row.s_mono < 0 else 1
         high, low = curve[curve.index * sign >= 0].idxmax(), curve[curve.index * sign <= 0].idxmin()
-        if head == heads[0]:
-            score(head, high)  # runs the layers below, as a whole sweep does only once
+        bottom = score(head, low)  # untimed, since it also runs the layers below, as a whole curve does only once
         took, top = common.timed(partial(score, head, high))
         seconds += took * (n_alphas + n_sound + n_alphas * row.selected)  # the curve, its control, and test
         if row.n_questions < len(questions) and abs(row.s_mono) >= mined.settings.min_mono:
-            effect = top - score(head, low)
+            effect = top - bottom
             kind = "neither" if effect < mined.min_effect else "isv" if sign < 0 else "rsv"
             truth.loc[row.Index, ["effect", "kind"]] = effect, kind
     response = isv.RepresentationResponse(model, vectors, questions, alphas=(-1, 1), progress=False)
@@ -102,7 +101,12 @@ def rows(model=None, n_heads=16, n_questions=128, whole=False):
         flush=True,
     )
     beside = "mining every point" + ("" if whole else " (timed on a sample of its points)")
-    yield f"Mining, {n_heads} heads, the paper's 42 alphas, {n_questions} questions", beside, theirs / ours, TARGET
+    yield (
+        f"Mining, {n_heads} heads, the paper's 42 alphas, {n_questions} questions",
+        beside,
+        float(theirs / ours),
+        TARGET,
+    )
 
 
 if __name__ == "__main__":
