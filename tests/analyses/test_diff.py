@@ -183,6 +183,7 @@ def test_bad_input_is_refused_before_any_weights_are_loaded(case, stranger, monk
         (case.folder, {"template_args": {"mood": 1}}, InputError, "no argument 'mood'"),
         (case.folder, {"compare_heads": False, "top_k": 3}, InputError, "turned off"),
         (case.folder, {"method": "slow"}, InputError, "method must be"),
+        (case.folder, {"method": "sign"}, InputError, "method must be"),
     ):
         with pytest.raises(error, match=message):
             isv.diff(case.folder, other, case.concept, **options)

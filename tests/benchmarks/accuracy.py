@@ -1,14 +1,16 @@
-"""How close `fast`, `gradient`, bf16 and quantised weights come to `exact` in fp32.
+"""How close `fast`, `sign`, `gradient`, bf16 and quantised weights come to `exact` in fp32, and `stability` to refits.
 
-The error rule of `fast` was set on SmolLM2-135M with myopia and refusal, so neither concept is used here.
+The rules of `fast` were set on SmolLM2-135M with myopia and refusal, so neither concept is used here.
 Each other precision fits its own vectors, as a user's run would, and scores the same heads with `fast`.
 """
+
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 import isv_lens as isv
-from tests.benchmarks.common import concept, parser, show
+from tests.benchmarks.common import concept, distinct_rows, parser, show
 
 CASES = [
     ("smollm2-135m", "optimism", 32),
@@ -18,17 +20,17 @@ CASES = [
 ]
 
 
-def compare(name, concept_name, k, device, precisions):
-    data = concept(concept_name, 52, 64)
+def compare(name, concept_name, k, n, device, precisions):
+    data, questions = concept(concept_name, 52, 64), [row.prompt for row in distinct_rows(concept_name, n)]
 
     def response(**options):
         model = isv.load_model(name, device=device, **options)
-        return isv.RepresentationResponse(model, isv.fit_vectors(model, data), data.validation[:16], progress=False)
+        return isv.RepresentationResponse(model, isv.fit_vectors(model, data), questions, progress=False)
 
     full = response(dtype="float32")
     heads = [head for head in full.vectors.top(999, 0.85) if full.vectors.downstream_of(head)][:k]
     exact = full.spoof_scores(heads, "exact").to_frame()
-    routes = {method: full.spoof_scores(heads, method) for method in ("fast", "gradient")}
+    routes = {method: full.spoof_scores(heads, method) for method in ("fast", "sign", "gradient")}
     for precision in precisions:
         quantize = None if precision == "bf16" else precision
         routes[precision] = response(dtype="bfloat16", quantize=quantize).spoof_scores(heads)
@@ -51,14 +53,44 @@ def summary(frame):
             "interval covers": ((rows.ci_low <= exact) & (exact <= rows.ci_high)).sum(),
             "median error": (error / exact.abs()).median(),
             "passes": rows.n_passes.mean(),
+            "questions": rows.n_steered.mean(),
         }
+
+
+def stability(name, concept_name, k, n, device):
+    """Beside the share of refits whose own spoof score, with their own AUCs, has the fit's sign."""
+    model, data = isv.load_model(name, device=device, dtype="float32"), concept(concept_name, 64, 64)
+    vectors, questions = isv.fit_vectors(model, data), [row.prompt for row in distinct_rows(concept_name, n)]
+    heads = [head for head in vectors.top(999, 0.85) if vectors.downstream_of(head)][:k]
+
+    def scores(fit, method, **options):
+        response = isv.RepresentationResponse(model, fit, questions, progress=False)
+        return response.spoof_scores(heads, method, extras=False, **options)
+
+    estimated, refitted = scores(vectors, "fast", stability=True), []
+    for mu, auc in zip(vectors.refit_mu, vectors.refit_auc, strict=True):
+        refit = replace(vectors, mu=mu)
+        vars(refit)["auc"] = auc  # a refit's projections are not kept
+        refitted.append([result.spoof for result in scores(refit, "sign")])
+    for result, spoofs in zip(estimated, np.transpose(refitted), strict=True):
+        true = np.mean(spoofs[np.isfinite(spoofs)] * result.spoof > 0)
+        yield {"head": str(result.head), "spoof": result.spoof, "stability": result.stability, "refitted": true}
 
 
 if __name__ == "__main__":
     options, frames = parser(__doc__), []
     options.add_argument("--cases", type=int, help="run only this many")
+    options.add_argument("--heads", type=int, help="the most in a case")
+    options.add_argument("--questions", type=int, default=48)
+    options.add_argument("--precisions", action="store_true", help="also bf16, and in the first case 8 and 4 bits")
+    options.add_argument("--stability", action="store_true", help="instead, check stability on the first case")
     given = options.parse_args()
-    for i, (name, concept_name, k) in enumerate(CASES[: given.cases]):
-        frames.append(compare(name, concept_name, k, given.device, ["bf16", "8bit", "4bit"] if i == 0 else ["bf16"]))
-        show(f"{name}, {concept_name}", summary(frames[-1]))
-    show("All", summary(pd.concat(frames)))
+    cases = [(name, data, given.heads or k, given.questions, given.device) for name, data, k in CASES[: given.cases]]
+    if given.stability:
+        show("Stability", stability(*cases[0]))
+    else:
+        for i, case in enumerate(cases):
+            precisions = ["bf16", "8bit", "4bit"] if i == 0 else ["bf16"]
+            frames.append(compare(*case, precisions * given.precisions))
+            show(f"{case[0]}, {case[1]}", summary(frames[-1]))
+        show("All", summary(pd.concat(frames)))

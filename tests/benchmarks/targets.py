@@ -166,12 +166,14 @@ def fitting():
     except ImportError as error:
         yield job, f"not run: needs {error.name}", np.nan, 4
         return
-    vectors()  # the engine's first call checks its short cuts, which the other rows count
+    fit_ours = partial(isv.fit_vectors, model(), data, site="resid", progress=False)
+    first = timed(fit_ours)[0]  # a model's first call also checks the engine's short cuts
     seconds = {name: timed(fit) for name, fit in fits.items()}
-    took, fitted = timed(partial(isv.fit_vectors, model(), data, site="resid", progress=False))
+    took, fitted = timed(fit_ours)
     expected = torch.stack([vector for _, vector in sorted(seconds["steering-vectors"][1].layer_activations.items())])
     gap = ((fitted.mu[:, 0] - expected.cpu()).norm(dim=1) / expected.cpu().norm(dim=1)).max()
     assert gap < (1e-3 if OPTIONS.dtype == "float32" else 0.2), gap
+    print(f"The fit took {took:.1f} s, and {first:.1f} s the first time.", file=sys.stderr)
     yield from ((job, name, theirs / took, 4) for name, (theirs, _) in seconds.items())
 
 

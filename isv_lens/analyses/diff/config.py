@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any, Literal
 
 from isv_lens.analyses.analysis import Analysis
-from isv_lens.analyses.options import METHODS, HeadChoice, Method, Questions, Thresholds
+from isv_lens.analyses.options import HeadChoice, Questions, Thresholds
 from isv_lens.core.config import option
 from isv_lens.core.errors import InputError
 from isv_lens.data import Setting, read_lines
@@ -20,7 +20,8 @@ _OTHER = "The other model"
 class HeadOptions(HeadChoice, Questions, Thresholds):
     """How two checkpoints' heads are compared. With the gradient, every head is scored by default."""
 
-    method: Method = option("gradient", METHODS)
+    # Not "sign": a flip and a change are judged by the scores' sizes.
+    method: Literal["exact", "fast", "gradient"] = option("gradient", "As for spoof.")
     setting: Setting = option("open-ended", "Read each answer's text, or show both and read the letter.", "Concept")
     read: Literal["last", "mean"] = option("last", "Read an answer's last token, or the mean of all.", "Concept")
 
