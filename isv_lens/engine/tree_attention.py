@@ -67,8 +67,8 @@ def tree_attention(
 
     parts = []
     for run, q in zip(runs, queries, strict=True):
-        inputs = q, key.index_select(1, run.keys), value.index_select(1, run.keys)
-        z = attend(*(in_blocks(x, run.count) for x in inputs), run.mask)
+        k, v = (in_blocks(x.index_select(1, run.keys), run.count) for x in (key, value))
+        z = attend(in_blocks(q, run.count), k, v, run.mask)
         parts.append(rearrange(z, "(copy block) head n d -> copy (block n) head d", copy=copies))
     return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))[:, :n_tokens], None
 

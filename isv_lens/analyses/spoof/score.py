@@ -85,8 +85,8 @@ class Sample:
         shifts = Shifts(rules, deviation, gradients)
         estimate, spoof, low, high = settle(shifts, rules, self._order, blank.method, measure, interval)
         steered = {alpha: shifts.measured(alpha) for alpha in estimate.shifts}
-        counts = {"n_steered": len(set().union(*steered.values())), "n_passes": len(steered)}
-        response = replace(blank, spoof=spoof, ci_low=low, ci_high=high, **counts)
+        n_steered = len(set().union(*steered.values()))
+        response = replace(blank, spoof=spoof, ci_low=low, ci_high=high, n_steered=n_steered, n_passes=len(steered))
         if blank.method == "sign":
             return response
         alphas, none = sorted([0.0, *steered]), np.zeros_like(deviation)
