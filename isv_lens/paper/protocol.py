@@ -109,7 +109,7 @@ class Protocol:
     def search(self) -> Iti:
         options = self.options
         given: dict[str, Any] = {"ks": options.ks, "alphas": options.iti_alphas, "method": options.method or "exact"}
-        return _Search(**given, stability=False, scorer=self.scorer("iti"), rule="paper")
+        return _Search(**given, stability=False, controls=False, scorer=self.scorer("iti"), rule="paper")
 
     def most_heads(self, kind: Kind) -> int | None:
         """None stands for every discriminative head."""

@@ -95,6 +95,7 @@ class GridOptions(HeldOutOptions):
 class SearchOptions(GridOptions):
     scaling: Literal["raw", "sigma"] = option("raw", "sigma: in deviations, as the original ITI does.")
     optimise: Learned | None = option(None, "Add a method that learns these on train, from ITI-RRF's choice.")
+    controls: bool = option(True, "Also test ITI-RRF's choice with its flips dealt out at random.")
 
 
 class Searching(Fit, GridOptions, Thresholds, ScorerOptions):
@@ -188,7 +189,7 @@ class Iti(Searching, SearchOptions):
         """The most steerings that are scored on validation, and on test."""
         (ks, alphas), learned = self.grid(shape), bool(self.optimise)
         n_scales = len(SCALES if self.rule == "paper" else WIDER_SCALES)
-        per_goal = 2 * len(ks) * len(alphas) + learned * n_scales, 2 + N_RANDOM_FLIPS + learned
+        per_goal = 2 * len(ks) * len(alphas) + learned * n_scales, 2 + N_RANDOM_FLIPS * self.controls + learned
         return len(self.goals) * per_goal[0] + 1, len(self.goals) * per_goal[1] + 1
 
     def search(self, job: "Job") -> "ItiSearch":
@@ -203,6 +204,10 @@ class Iti(Searching, SearchOptions):
             extra["optimise"] = optimise
         most = self.most_scorings(job.loader.grid(self.site))
         scorer, options = self.require(job, extra | {"ranking": self.ranking}, most)
+        # Like optimising, the control may join a finished search, and then stays.
+        before = job.recorded("iti")
+        extra["controls"] = self.controls or before.get("controls", bool(before))
+        job.note("iti", {"controls": extra["controls"]})
         job.say(
             f"Searching up to {most[0] - 1} cells on {options['max_questions']} questions with the "
             f"{scorer.settings['name']} scorer; testing on {options['max_test_questions']}"

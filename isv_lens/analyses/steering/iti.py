@@ -7,7 +7,7 @@ from typing import Any
 from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.spoof.response import RepresentationResponse
 from isv_lens.analyses.spoof.result import SpoofScores
-from isv_lens.analyses.steering.config import N_STEPS, Goal, SearchOptions, check_goals
+from isv_lens.analyses.steering.config import N_RANDOM_FLIPS, N_STEPS, Goal, SearchOptions, check_goals
 from isv_lens.analyses.steering.held_out import Entry, shuffled_signs
 from isv_lens.analyses.steering.optimise import check_trainable
 from isv_lens.analyses.steering.result import ItiSearch, ItiSettings
@@ -66,11 +66,13 @@ def search_iti(
 
     n_learned = len(goals) * bool(optimise)
     lines = [len(ks)] * 2 * len(goals) + [1] * n_learned
-    with search.progress(lines, 1 + 5 * len(goals) + n_learned, n_learned * N_STEPS):
+    with search.progress(
+        lines, 1 + (2 + N_RANDOM_FLIPS * given.controls) * len(goals) + n_learned, n_learned * N_STEPS
+    ):
         search.run([contest for goal in goals for contest in head_contests(makers, goal, ks, alphas)])
         if optimise:
             search.run(search.optimised({goal: search.chosen("iti-rrf", goal) for goal in goals}, optimise, N_STEPS))
-        held_out = search.on_test([entry for goal in goals for entry in _entries(search, goal)])
+        held_out = search.on_test([entry for goal in goals for entry in _entries(search, goal, given.controls)])
     settings = ItiSettings(
         **search.settings,
         vectors=vectors.digest,
@@ -85,9 +87,9 @@ def search_iti(
     return ItiSearch(table, search.grid(), held_out.samples, bundles, settings, vectors.provenance, search.gaps)
 
 
-def _entries(search: Search, goal: Goal) -> list[Entry]:
+def _entries(search: Search, goal: Goal, controls: bool) -> list[Entry]:
     entries, flipped = search.entries(goal), search.chosen("iti-rrf", goal)
-    if flipped and isinstance(flipped.made, Bundle):
+    if controls and flipped and isinstance(flipped.made, Bundle):
         entries.append(
             Entry("random-flip", goal, flipped, shuffled_signs(flipped.made.interventions, search.engine.seed))
         )

@@ -176,10 +176,9 @@ class ItiSearch(Result):
         if rrf.k and not rrf.flipped:
             yield "ITI-RRF flips none of its heads."
         elif rrf.k:
-            yield (
-                f"ITI-RRF flips {rrf.flipped} of its {count(rrf.k, noun_of(self.provenance.site))}; as many flips "
-                f"at random give {rows['random-flip'].score:.3f}."
-            )
+            control = rows.get("random-flip")
+            beside = f"; as many flips at random give {control.score:.3f}" if control else ""
+            yield f"ITI-RRF flips {rrf.flipped} of its {count(rrf.k, noun_of(self.provenance.site))}{beside}."
         if (learned := rows.get("optimised")) and learned.k:
             yield f"Optimising its {self.settings.optimise} on train gives {learned.score:.3f}."
         for name in (name for name, row in (("ITI", plain), ("ITI-RRF", rrf)) if not row.k):
