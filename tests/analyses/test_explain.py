@@ -59,6 +59,7 @@ def test_it_names_the_mlp_through_which_a_head_inverts(tmp_path):
     ("frame", "changes", "expected"),
     [
         ("paths", {"removed": 0.7}, "the cuts do not confirm"),
+        ("paths", {"removed_low": 0.2}, "the cuts do not confirm"),
         ("totals", {"random_max": 0.0}, "the cuts do not confirm"),
         ("totals", {"uncut_high": 1.0}, "interval includes 0, so the cuts cannot confirm"),
         ("totals", {"uncut": 2.0, "uncut_low": 1.0, "uncut_high": 3.0}, "the linear split fails"),

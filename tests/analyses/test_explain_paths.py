@@ -64,7 +64,7 @@ def test_any_mix_of_paths_is_cut_as_plain_hooks_cut_it(cases, name):
     tracer = Explainer(case.model, case.vectors, case.concept, None, False, dict(QUICK)).tracer(HEAD.layer)
     sample, metric = tracer.samples["behaviour"][1], tracer.metric(HEAD, "behaviour")
     left = slopes_left(tracer.runner(sample.texts, HEAD), sample, metric, case.vectors.intervention(HEAD, 9), [paths])
-    named = [tuple(path.columns.values()) for path in paths]
+    named = [tuple(path.columns.values())[:2] for path in paths]
     expected = plain_paths.behaviour_left(case.plain, case.vectors.mu, HEAD, case.concept.test[:4], 9, named)
     assert left.sum() / 4 == pytest.approx(expected, rel=1e-3, abs=1e-6)
 
@@ -79,7 +79,7 @@ def test_sets_that_share_their_lower_paths_are_cut_as_each_is_alone(case):
     left = slopes_left(runner, sample, metric, case.vectors.intervention(head, 5), cuts).mean(0)
     held_out = [row.prompt for row in case.concept.test[:4]]
     given = case.plain, case.vectors.mu, head, case.vectors.downstream_of(head, MIN_AUC), case.questions, held_out, 5
-    expected = [plain_paths.spoof_left(*given, [tuple(path.columns.values()) for path in cut]) for cut in cuts[:3]]
+    expected = [plain_paths.spoof_left(*given, [tuple(path.columns.values())[:2] for path in cut]) for cut in cuts[:3]]
     assert left.tolist() == pytest.approx([*expected, 0], rel=1e-3, abs=1e-5)
 
 

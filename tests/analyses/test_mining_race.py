@@ -77,6 +77,7 @@ def test_the_edge_is_found_from_any_guess_in_few_probes(n_sound, guess):
 def test_alphas_are_spaced_by_halves_and_stages_end_on_all_questions():
     assert (spaced(SIDE[:10]), spaced(SIDE[:12]), spaced([1, 10, 100, 1000])) == ([10, 5], [30, 20, 10, 5], [1000, 100])
     assert [stage_sizes(n) for n in (8, 32, 64, 128)] == [[8], [32], [16, 64], [16, 48, 128]]
+    assert stage_sizes(128, "choice") == [48, 128]
 
 
 @given(st.lists(st.integers(0, 9), min_size=5, max_size=5).filter(np.ptp))

@@ -162,10 +162,12 @@ class Explainer:
 
 
 def _first_questions(rows: tuple[Row, ...], n: int, setting: Setting) -> tuple[Row, ...]:
-    """The first rows that hold `n` distinct questions."""
+    """The first rows that hold `n` distinct questions, with the further answers to the last."""
     end = n
     while end < len(rows) and (lacking := n - len(questions(rows[:end], setting))) > 0:
         end += lacking
+    while end < len(rows) and len(questions(rows[: end + 1], setting)) == n:
+        end += 1
     return rows[:end]
 
 

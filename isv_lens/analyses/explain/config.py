@@ -53,6 +53,8 @@ class Explain(ExplainOptions, OnHeads):
         options: dict[str, Any] = self.model_dump(include=set(ExplainOptions.model_fields))
         if scores is None:
             options["max_questions"] = len(self.validation(job))
+        elif self.max_questions is None:  # an earlier call may have come before the scores
+            options["max_questions"] = job.recorded("explain").get("n_rows")
         if scores is None or self.min_auc is not None:
             options["downstream_auc"] = self.thresholds(job)["downstream_auc"]
         if scores is None and self.heads is None:

@@ -11,7 +11,7 @@ from isv_lens.core.display import count, estimate
 from isv_lens.core.sites import Site, site_of
 
 MOST = 0.8  # the share of a slope that cuts must remove to count as its explanation
-_CHANCE = 0.4  # and the most that any set of random paths may remove
+_CHANCE = 0.4  # and the most that any set of random paths may remove, which the cuts must clearly exceed
 _LINEAR_FACTOR = 2  # between a slope near alpha 0 and the real one, beyond which the split is only a guide
 _N_TOKENS = 3
 _ROUTES = {"q": "query", "k": "key", "v": "value"}
@@ -50,7 +50,9 @@ class Trace(NamedTuple):
         if self.sign * self.real_sign <= 0:
             return None
         by_chance = max(1 - left / self.total.uncut for left in (self.total.random_min, self.total.random_max))
-        enough = self.leading[self.leading["removed"] >= MOST]
+        # The number is read off the held-out cuts, so one lucky share must not decide: all longer cuts must hold too.
+        holds = (self.leading["removed"] >= MOST) & (self.leading["removed_low"] > _CHANCE)
+        enough = self.leading[holds[::-1].cummin()[::-1]]
         return int(enough["rank"].iloc[0]) if by_chance <= _CHANCE and len(enough) else None
 
     def onward(self, path: Any) -> pd.DataFrame:

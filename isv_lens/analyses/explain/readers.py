@@ -29,10 +29,11 @@ class Reader(NamedTuple):
         return Head(self.layer, self.head) if self.kind in ATTENTION else Mlp(self.layer)
 
     @property
-    def columns(self) -> dict[str, str]:
-        """How a table names it."""
+    def columns(self) -> dict[str, str | int]:
+        """How a table names it. A spreadsheet reads 20.10 as 20.1, so its layer and head stand apart too."""
         name = "logits" if self.kind == "resid" else str(self.site)
-        return {"reader": name, "route": self.kind if self.kind in ATTENTION else ""}
+        route, head = (self.kind, self.head) if self.kind in ATTENTION else ("", -1)
+        return {"reader": name, "route": route, "reader_layer": self.layer, "reader_head": head}
 
 
 def readers_after(lm: ModelAdapter, site: Site, last_attention: int | None) -> list[Reader]:

@@ -22,6 +22,7 @@ COLUMNS = {
     "paths": (
         *("metric", "step", "via", "via_route", "reader", "route", *_SLOPE, "rank"),
         *("cut", "cut_low", "cut_high", "removed", "removed_low", "removed_high"),
+        *("reader_layer", "reader_head", "via_layer", "via_head"),
     ),
     "totals": (
         *("metric", *_SLOPE, *POSITIONS, "uncut", "uncut_low", "uncut_high"),

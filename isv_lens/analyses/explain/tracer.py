@@ -30,6 +30,7 @@ from isv_lens.models.chat import Chat, Text
 N_FOLLOWED = 3
 N_RANDOM = 3  # sets of random paths
 _CHECKED_TOKENS = 12
+_VIA = ("via", "via_route", "via_layer", "via_head")
 Rows = list[dict[str, Any]]
 
 
@@ -93,7 +94,8 @@ class Tracer:
 
         leading = _ranked(readers, parts)[: self.settings.paths]
         rng = np.random.default_rng([self.settings.seed, *head])
-        random = [[readers[i] for i in rng.permutation(len(readers))[: len(leading)]] for _ in range(N_RANDOM)]
+        orders = ([readers[i] for i in rng.permutation(len(readers))] for _ in range(N_RANDOM))
+        random = [[reader for reader in order if reader not in leading][: len(leading)] for order in orders]
         cuts = [leading[:n] for n in range(len(leading) + 1)] + random
         steering = self.vectors.intervention(head, self.settings.alpha)
         left = slopes_left(self.runner(held_out.texts, head), held_out, metric, steering, cuts)
@@ -161,13 +163,13 @@ def _second_step(splitter: Splitter, parts: Parts, followed: Reader, place: int)
     rows = _path_rows(sample, 2, later, parts.second[:, place, list(map(splitter.readers.index, later))])
     if parts.direct[:, place].any():
         rows.append(_path_rows(sample, 2, [followed], parts.direct[:, [place]])[0] | {"route": ""})
-    via = dict(zip(("via", "via_route"), followed.columns.values(), strict=True))
+    via = dict(zip(_VIA, followed.columns.values(), strict=True))
     return [row | via for row in rows]
 
 
 def _path_rows(sample: Sample, step: int, readers: Sequence[Reader], sums: Float[np.ndarray, "block reader"]) -> Rows:
     intervals = zip(readers, sample.interval(sums).T, strict=True)
-    place = {"step": step, "via": "", "via_route": ""}
+    place = {"step": step, **dict(zip(_VIA, ("", "", -1, -1), strict=True))}
     return [{**place, **reader.columns, **_slope(interval)} for reader, interval in intervals]
 
 

@@ -68,7 +68,7 @@ def mine(
     vectors.require_unseen(row.stem for row in test_rows)
     on_all, on_test, stages = stage(rows), stage(test_rows), []
     shuffled = np.random.default_rng(settings.seed).permutation(len(rows))  # a file's rows may be sorted
-    for size in stage_sizes(len(rows))[:-1] if settings.race else ():
+    for size in stage_sizes(len(rows), settings.scorer["name"])[:-1] if settings.race else ():
         with suppress(DataError):  # few rows may, by chance, repeat one question or all get one letter
             stages.append(stage(tuple(rows[i] for i in sorted(shuffled[:size]))))
     if settings.extremes:

@@ -86,9 +86,10 @@ class MiningOptions(Thresholds, Questions):
         work = f"up to {on_validation:,} steerings on {n_questions} questions"
         if grids["race"]:
             per_curve, n_curves = len(grids["alphas"]), on_validation // len(grids["alphas"])
+            first = stage_sizes(n_questions, scorer.settings["name"])[0]
             work = (
                 f"a race, from about {n_curves * min(per_curve, _RACED_POINTS):,} steerings on "
-                f"{stage_sizes(n_questions)[0]} questions, with more where in doubt; every point would take {work}"
+                f"{first} questions, with more where in doubt; every point would take {work}"
             )
         checks = f"generates on up to {MOST_CHECKED} questions at the ends of its range, and " * (not scorer.reads_text)
         return [
@@ -100,9 +101,10 @@ class MiningOptions(Thresholds, Questions):
         ]
 
 
-def stage_sizes(n_questions: int) -> list[int]:
+def stage_sizes(n_questions: int, scorer: str = "likelihood") -> list[int]:
     """A race's numbers of questions. Each stage starts afresh, so one near the last would cost more than it saves."""
-    sizes = [FIRST_QUESTIONS]
+    # On 16 questions, the choice scorer's 80% on one letter would often end a sound head's range by chance.
+    sizes = [FIRST_QUESTIONS * (3 if scorer == "choice" else 1)]
     while 2.5 * sizes[-1] <= n_questions:
         sizes.append(3 * sizes[-1])
     return [*sizes[:-1], n_questions]

@@ -46,7 +46,7 @@ def overview(heads: pd.DataFrame, min_effect: float, split: str = "validation") 
     if unseen := len(heads) - len(measured):
         notes.append(f"Not shown: {unseen} with no measurable curve.")
     if unscored := sum(groups[kind]["spoof"].isna().sum() for kind in ("isv", "rsv")):
-        notes.append(f"Right: without {unscored} with no downstream head.")
+        notes.append(f"Right: without {unscored} with no spoof score.")
     return theme.themed(title, " ".join(notes), traces, theme.panels(axes) | {"shapes": shapes, "barmode": "overlay"})
 
 

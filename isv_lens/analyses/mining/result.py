@@ -155,7 +155,14 @@ class Mining(Result):
         tables = [Table(heads.query("split == 'validation'"), columns, "On validation", note, per_site=True)]
         if self.validation["selected"].any():
             tables.append(Table(heads.query("split == 'test'"), columns, "The selected, on test"))
-            tables.append(Table(self.check(), _CHECK_COLUMNS, "How well the spoof score tells ISVs from RSVs"))
+            # Without the extras, validation has no spoof scores to check.
+            tables.append(
+                Table(
+                    self.check()[0 if self.settings.extras else 1 :],
+                    _CHECK_COLUMNS,
+                    "How well the spoof score tells ISVs from RSVs",
+                )
+            )
         return tables
 
     def findings(self) -> list[Iterator[str]]:

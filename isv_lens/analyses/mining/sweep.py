@@ -70,6 +70,8 @@ class Sweep:
 
     def keep_to(self, alphas: Sequence[float]) -> None:
         if alphas != self.alphas:
+            if not {*alphas} <= {*self.alphas}:  # its edge lay within the narrower range
+                self._ends = {}
             self.alphas, self._curve = alphas, None
 
     def record(self, alphas: Sequence[float], outcomes: Sequence[Outcome]) -> None:
