@@ -66,7 +66,6 @@ def small(smol, monkeypatch, tmp_path):
         monkeypatch.setattr(f"isv_lens.analyses.{name}", grid)
     monkeypatch.setattr("isv_lens.analyses.vectors.fit.N_REFITS", 1)
     monkeypatch.setattr("isv_lens.analyses.steering.held_out.N_RANDOM_FLIPS", 1)
-    monkeypatch.setattr("isv_lens.analyses.spoof.score.settled", lambda score, error, *_: True)
     monkeypatch.setattr("isv_lens.scoring.encoders.MIN_AUC", 0)
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
     monkeypatch.setattr("isv_lens.scoring.damage.MOST_CHECKED", 4)

@@ -136,7 +136,7 @@ def test_a_cache_that_drops_the_steering_is_rejected(cases, monkeypatch, dtype):
     from isv_lens.engine.steppers import CachedStepper
 
     start, step = CachedStepper.start, CachedStepper.step
-    monkeypatch.setattr(CachedStepper, "start", lambda self, prompts, offsets: start(self, prompts, {}))
+    monkeypatch.setattr(CachedStepper, "start", lambda self, prompts, offsets, rows: start(self, prompts, {}, rows))
     monkeypatch.setattr(CachedStepper, "step", lambda self, tokens, offsets: step(self, tokens, {}))
     with pytest.warns(UserWarning, match="disagrees"):
         isv.generate(cases("llama").load(dtype=dtype), "Hm?", max_new_tokens=1)
