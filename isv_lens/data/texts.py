@@ -54,6 +54,16 @@ def questions(items: Any, setting: Setting) -> list[Prompt]:
     return list(dict.fromkeys(next(shown)[0] if isinstance(item, Row) else item for item in given))
 
 
+def first_questions(rows: tuple[Row, ...], n: int, setting: Setting) -> tuple[Row, ...]:
+    """The first rows that hold `n` distinct questions, with the further answers to the last."""
+    end = n
+    while end < len(rows) and (lacking := n - len(questions(rows[:end], setting))) > 0:
+        end += lacking
+    while end < len(rows) and len(questions(rows[: end + 1], setting)) == n:
+        end += 1
+    return rows[:end]
+
+
 def positive_letters(rows: Sequence[Row]) -> list[str]:
     """The letter of each row's positive option: half A and half B, whatever the rows' order.
 

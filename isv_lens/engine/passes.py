@@ -82,7 +82,8 @@ class Pass:
 
     def advanced(self, layer: int, edits: Hooks = NO_HOOKS) -> "Pass":
         """The same batch from `layer` on, with the edits below it made. It may start lower, so use `remaining`."""
-        layer -= Point(layer - 1, "resid") in edits  # a checkpoint can be taken ahead of that edit
+        while Point(layer - 1, "resid") in edits:  # a checkpoint can be taken ahead of that edit
+            layer -= 1
         if layer <= self.first_layer:
             return self
         return replace(self, start=self.route.advance(self.batch, self.start, layer, self.remaining(edits)))

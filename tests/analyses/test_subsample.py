@@ -135,3 +135,15 @@ def test_a_head_that_is_all_noise_is_steered_until_its_sign_is_right(seed, metho
     result, exact, _, _ = settled(seed, lambda alpha: alpha, 0, 50, method, n=40)
     assert np.sign(result.spoof) == np.sign(exact)
     assert result.low < exact < result.high
+
+
+def test_the_sampling_error_of_one_sided_alphas_is_not_understated():
+    rules, rng, errors, stated = rules_for(np.array([5.0, 10.0]), exact=True), np.random.default_rng(0), [], []
+    for slopes in rng.normal(1, 1, (300, 16)):
+        shifts = Shifts(rules, np.ones(1), np.zeros(16))
+        for alpha, members in ((5.0, np.arange(6)), (10.0, np.arange(5, 16))):
+            shifts.add(alpha, members, alpha * slopes[members, None])
+        estimate = shifts.estimate(0)
+        errors.append(estimate.slopes.mean() - slopes.mean())
+        stated.append(estimate.noise.error)
+    assert np.sqrt(np.mean(np.square(stated))) == pytest.approx(np.std(errors), rel=0.1)

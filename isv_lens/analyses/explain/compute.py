@@ -19,7 +19,8 @@ from isv_lens.core.config import takes
 from isv_lens.core.errors import DataError, InputError
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Site, SiteLike
-from isv_lens.data import Concept, Row, Setting, questions
+from isv_lens.data import Concept, questions
+from isv_lens.data.texts import first_questions
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.scoring import Task
 from isv_lens.scoring.evaluator import first_rows
@@ -74,7 +75,7 @@ class Explainer:
         scored = scores.settings if scores is not None else None
         rows, held_out = concept.validation[: given.max_questions], first_rows(concept.test, given.held_out, "test")
         if scored and given.max_questions is None:
-            rows = _first_questions(rows, scored.n_questions, source.setting)
+            rows = first_questions(rows, scored.n_questions, source.setting)
         check_questions(questions(rows, source.setting))
         vectors.require_unseen(row.stem for row in held_out)
         usual_auc = scored.downstream_auc if scored else source.downstream_auc
@@ -114,6 +115,8 @@ class Explainer:
             return self._vectors.shape.heads(heads)
         if self._scores is None:
             raise InputError("Name the heads to explain, or give the scores from which the most inverted are taken.")
+        if self._scores.settings.method == "sign":
+            raise InputError("Signs alone do not show which heads are the most inverted. Name the heads to explain.")
         ranked = sorted((response for response in self._scores if response.downstream), key=lambda r: r.spoof)
         if not ranked:
             raise InputError("No scored head has a downstream head, so none is inverted. Name the heads to explain.")
@@ -159,16 +162,6 @@ class Explainer:
 
     def _units(self, heads: Sequence[Site]) -> list[tuple[Site, str]]:
         return [(head, name) for head in sorted(heads) for name in (*self._samples, "profile")]
-
-
-def _first_questions(rows: tuple[Row, ...], n: int, setting: Setting) -> tuple[Row, ...]:
-    """The first rows that hold `n` distinct questions, with the further answers to the last."""
-    end = n
-    while end < len(rows) and (lacking := n - len(questions(rows[:end], setting))) > 0:
-        end += lacking
-    while end < len(rows) and len(questions(rows[: end + 1], setting)) == n:
-        end += 1
-    return rows[:end]
 
 
 def _standing_for(alphas: Sequence[float]) -> float:

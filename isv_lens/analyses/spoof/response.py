@@ -143,6 +143,7 @@ class RepresentationResponse:
             bare = self._by_steering(steered, Steered(sweep, method, gradients if predicts else {}), units)
         beside = {head: {name: values[i] for name, values in columns.items()} for i, head in enumerate(ordered)}
         responses = (replace(response, **beside[response.head]) for response in bare)
+        stability &= method != "sign"  # it depends on how far a score lies from 0
         yield from self._with_stability(shared, sweep, dict(units), responses) if stability else responses
 
     def collect(self, responses: Iterable[HeadResponse], method: Method) -> SpoofScores:
@@ -173,11 +174,12 @@ class RepresentationResponse:
             work.append(f"{least:,}{f' to {most:,}' * (most > least)} steered passes")
         backward = 2 if extras or method == "gradient" else int(self._predicts(method, todo))
         backward += extras and bool(self._answered)
-        if stability and len(self.vectors.refit_mu):
+        if refits := stability and method != "sign" and len(self.vectors.refit_mu) > 0:
             backward += len(self.vectors.refit_mu) + 1
         work += [f"{backward} backward passes"] * (backward > 0)
         at_most = "at most " * (method in ("fast", "sign") and len(self._texts) > PILOT)
-        return f"{' and '.join(work)} over {at_most}{sum(len(text.tokens) for text in self._texts):,} tokens"
+        more = ", and more for the refits of heads in doubt" * (refits and method != "gradient")
+        return f"{' and '.join(work)} over {at_most}{sum(len(text.tokens) for text in self._texts):,} tokens{more}"
 
     def _cache(self, lm: ModelAdapter, method: Method) -> Cache:
         """With all that the units of one method depend on, but for the answers."""

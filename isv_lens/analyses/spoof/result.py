@@ -164,7 +164,10 @@ class SpoofScores(Result):
         for row in inverted.head(int(self.settings.method != "sign")).itertuples():  # rough sizes give no ranking
             yield (
                 f"The most inverted is {site_of(row).title.lower()}, with AUC {row.auc:.2f} and a spoof score of "
-                f"{estimate(row.spoof, row.ci_low, row.ci_high, '+.3g')} on {self.settings.n_questions} questions."
+                f"{estimate(row.spoof, row.ci_low, row.ci_high, '+.3g')} on {self.settings.n_questions} questions"
+                + f", estimated by steering {row.n_steered:.0f} of them"
+                * (0 < row.n_steered < self.settings.n_questions)
+                + "."
             )
         if len(unstable := inverted[inverted["stability"] < STABLE]):
             yield f"For {_names(unstable)}, under {STABLE:.0%} of refits on resampled train rows gave this sign."

@@ -95,7 +95,9 @@ class Shifts:
                 excess = np.full(self.n, -1 / self.n)
                 excess[members] += design[members] @ inverse @ design.mean(0)
                 freedoms.append(freedom)
-                errors.append(excess * spreads[size])
+                # In a one-sided set, the small alphas count against the slope, and so do their errors.
+                sign = np.copysign(1, sum(alpha * weight for alpha, weight in pair.items()))
+                errors.append(sign * excess * spreads[size])
         bias = rule.error({alpha: shift / self._deviation for alpha, shift in shifts.items()})
         return Estimate(slopes, shifts, bias, _noise(np.array(errors), np.array(freedoms)), spreads)
 

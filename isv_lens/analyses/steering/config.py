@@ -12,6 +12,7 @@ from isv_lens.core.config import Config, Integers, Numbers, option
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.sites import Shape, Site
 from isv_lens.data.quiz import load_quiz
+from isv_lens.data.texts import first_questions
 
 if TYPE_CHECKING:
     from isv_lens.analyses.spoof.result import SpoofScores
@@ -174,7 +175,7 @@ class Searching(Fit, GridOptions, Thresholds, ScorerOptions):
         stability = before.get("stability", True) if self.stability is None else self.stability
         changes = {"alphas": None, "stability": stability}
         if self.rule == "damage" and before:  # they may rest on more questions than the search does
-            changes["max_questions"] = before["n_questions"]
+            changes["max_questions"] = len(first_questions(job.concept.validation, before["n_questions"], self.setting))
         return Spoof.of(self, **changes)
 
 
