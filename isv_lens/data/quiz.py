@@ -11,6 +11,7 @@ from isv_lens.data.records import column_key, read_records, unbroken
 from isv_lens.data.rows import as_text
 
 _BUILT_IN = Path(__file__).with_name("quiz.csv")  # model-written; neighbours are alike, so that the halves are too
+LEAST_KNOWN = 10  # with fewer right answers unsteered, capability is not measured
 
 
 class Fact(NamedTuple):
@@ -33,6 +34,13 @@ def load_quiz(source: Any = None) -> tuple[Fact, ...]:
         if not facts:
             raise DataError("it has no rows")
     return tuple(dict.fromkeys(facts))
+
+
+def quiz_halves(source: Any = None) -> tuple[tuple[Fact, ...], tuple[Fact, ...]]:
+    """For validation, and for test."""
+    if len(quiz := load_quiz(source)) < 2 * LEAST_KNOWN:
+        raise DataError(f"A quiz needs at least {2 * LEAST_KNOWN} questions, half of them for test; got {len(quiz)}.")
+    return quiz[::2], quiz[1::2]
 
 
 def _fact(record: Any) -> Fact:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from isv_lens.core.display import printable
+from isv_lens.core.display import estimate, printable
 from isv_lens.core.provenance import ModelInfo, library_versions, without_paths
 from isv_lens.exporting.checking import Check
 from isv_lens.exporting.gguf_format import FILE
@@ -77,12 +77,20 @@ def describe_effect(effect: Effect) -> list[str]:
             f"Score by {_code(without_paths(str(effect.scorer)))} on {effect.n_questions} test questions of "
             f"{_code(str(effect.concept))}, with 95% intervals: {_score(before)} unsteered, {_score(after)} steered."
         ]
+        if effect.lead:
+            doubt = "" if effect.lead[1] > 0 else " **That is not clearly better than no steering.**"
+            lines.append(
+                f"Chosen to {effect.goal} the concept, it has an effect of {estimate(*effect.lead, '+.3f')}.{doubt}"
+            )
         if not math.isnan(before.degraded + after.degraded):
             lines.append(f"Degraded answers: {before.degraded:.0%} unsteered, {after.degraded:.0%} steered.")
     if effect.capability is not None:
         lines.append(f"Of the model's right answers to unrelated questions, {effect.capability:.0%} survive.")
-    if effect.limits not in (None, "kept"):
-        lines.append("**On test, this steering was over its search's limits on damage.**")
+    else:
+        lines.append("Capability was not measured: the unsteered model knows too few of the quiz's answers.")
+    if effect.limits in ("failed", "in doubt"):
+        margin = ", by less than the sampling error" * (effect.limits == "in doubt")
+        lines.append(f"**On test, this steering was over its search's limits on damage{margin}.**")
     if not math.isnan(effect.drift):
         lines.append(f"Drift on unrelated prompts (KL): {effect.drift:.3g} nats a token.")
     return lines

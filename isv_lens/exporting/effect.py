@@ -7,7 +7,7 @@ from isv_lens.core.errors import DataError
 from isv_lens.core.provenance import Provenance
 from isv_lens.data import Concept, Row, load_concept
 from isv_lens.data.concept import is_known
-from isv_lens.data.quiz import load_quiz
+from isv_lens.data.quiz import quiz_halves
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
 from isv_lens.models.adapter import ModelAdapter
@@ -50,7 +50,7 @@ def measure_effect(lm: ModelAdapter, bundle: Bundle, concept: Concept | None, ba
     rows: tuple[Row, ...] = concept.test[:N_QUESTIONS] if concept and _can_score(concept) else ()
     task, steerings = Task(lm, rows, bundle.provenance, batch_tokens), [(), bundle.interventions]
     evaluator = Evaluator(task, Likelihood())
-    damage = Damage(evaluator, rows, load_quiz()[1::2])
+    damage = Damage(evaluator, rows, quiz_halves()[1])
     capability = 1 - damage.lost(steerings[1:])[0].share if damage.known else None
     effect = Effect(fingerprint=lm.info.fingerprint, drift=drift(task, steerings[1:])[0], capability=capability)
     if not (concept and rows):

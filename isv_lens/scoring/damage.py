@@ -13,12 +13,11 @@ from typing import Any, Literal, NamedTuple
 from scipy.stats import binomtest
 
 from isv_lens.data import Prompt, Row, questions
-from isv_lens.data.quiz import Fact
+from isv_lens.data.quiz import LEAST_KNOWN, Fact
 from isv_lens.scoring.evaluator import CHECK_QUESTIONS, Evaluator
 from isv_lens.scoring.prompting import Treatment
 
 MOST_CHECKED = 96  # questions on which loops and garble are counted
-LEAST_KNOWN = 10  # with fewer right answers unsteered, capability is not measured
 _BLOCK, QUIZ_TOKENS = CHECK_QUESTIONS, 32
 Standing = Literal["kept", "in doubt", "failed"]
 

@@ -28,6 +28,8 @@ class Effect(Record):
     drift: float  # KL on unrelated prompts, in nats a token
     capability: float | None = None  # the share of right answers to unrelated questions that survive
     limits: str | None = None  # whether a search's choice kept to its limits on damage, on test
+    goal: str | None = None  # of that search
+    lead: tuple[float, float, float] | None = None  # towards it, paired by question, with the 95% interval
     # The rest needs a concept's rows.
     concept: str | None = None
     scorer: str | None = None

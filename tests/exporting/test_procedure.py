@@ -114,6 +114,12 @@ def test_a_searched_bundle_carries_its_test_result_only_while_it_is_unchanged(ll
     effect, rows = isv.export(llama.model, chosen, tmp_path / "out").effect, found.table.set_index("method")
     assert (effect.unsteered.score, effect.steered.score) == (rows.score["baseline"], rows.score["iti-rrf"])
     assert (effect.steered.ci_low, effect.drift) == (rows.ci_low["iti-rrf"], rows.drift["iti-rrf"])
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert f"Chosen to suppress the concept, it has an effect of {rows.effect['iti-rrf']:+.3f}" in card
+    assert [sample.steered for sample in effect.samples] == found.samples.query("method == 'iti-rrf'").answer[
+        :3
+    ].tolist()
+    assert card.count("- Steered: ") == 3
     for i, changed in enumerate([2 * chosen, -chosen, chosen + chosen]):
         assert isv.export(llama.model, changed, tmp_path / str(i)).effect.steered is None
     edited = llama.load()

@@ -111,7 +111,8 @@ def test_a_choice_over_the_limit_on_test_is_no_win(search, tmp_path, lost_on_tes
 
 def test_a_model_that_knows_nothing_says_so(search):
     found, row = search(lambda i, alpha: False)
-    assert (row.alpha, np.isnan(row.capability), "Capability was not measured" in found.summary()) == (5, True, True)
+    assert (row.alpha, row.limits, "Capability was not measured" in found.summary()) == (5, "unmeasured", True)
+    assert np.isnan(row.capability)
 
 
 def test_a_quiz_that_is_too_short_to_limit_anything_is_refused(search):

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from isv_lens.analyses.compare.result import describe_setting
 from isv_lens.analyses.steering.plots import COLOURS
-from isv_lens.analyses.steering.result import NAMES, SearchSettings
+from isv_lens.analyses.steering.result import NAMES, OVER, SearchSettings
 from isv_lens.core import theme
 from isv_lens.core.theme import Spec
 
@@ -50,7 +50,7 @@ def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: Sea
     layout: Spec = theme.panels(axes, titles, columns=2, height=230, gap=0.07) | {"shapes": shapes}
     layout["height"], layout["margin"]["b"] = layout["height"] + 20, 105
     subtitle = (
-        "Up and left is better. The upright line is the limit. Bars: 95% intervals. Hollow: over a limit on damage."
+        "Up and left is better. The upright line is the limit. Bars: 95% intervals. Hollow: over it, or too many loops."
     )
     return theme.themed("Effect against damage", subtitle, traces, layout)
 
@@ -87,9 +87,15 @@ def _point(row: Any, style: Spec) -> list[Spec]:
         "y": [row.effect],
         "mode": "markers",
         "error_y": error | {"width": 3, "thickness": 1, "color": style["color"]},
-        "marker": style | {"symbol": style["symbol"] + "-open" * (row.limits != "kept"), "size": 11},
+        "marker": style | {"symbol": style["symbol"] + "-open" * (row.limits in OVER), "size": 11},
         "hovertext": f"{hover}<br>drift {row.drift:.3f}<br>limits: {row.limits}",
         "hoverinfo": "text+name",
     }
-    label = {"x": [row.damage], "y": [row.effect_high], "mode": "text", "text": ["best"], "textposition": "top center"}
+    label = {
+        "x": [row.damage],
+        "y": [row.effect_high],
+        "mode": "text",
+        "text": [f"best: {_named(row.method)['name']}"],
+        "textposition": "top center",
+    }
     return [point, *[label | {"hoverinfo": "skip", "textfont": {"color": style["color"]}}] * row.best]

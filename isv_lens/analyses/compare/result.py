@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from isv_lens.analyses.steering.result import NAMES, SearchSettings, chosen_bundle
+from isv_lens.analyses.steering.result import NAMES, OVER, SearchSettings, chosen_bundle
 from isv_lens.core.display import Column, Samples, Table, count, estimate
 from isv_lens.core.provenance import Provenance
 from isv_lens.core.result import Result
@@ -16,6 +16,10 @@ from isv_lens.scoring.evaluator import describe_gaps
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
+_PROBE_CAUTION = (
+    "The text scorer learnt from the concept's given answers, and can miss the concept in longer or unlike ones. "
+    "Read the samples in the report, and if words mark the concept, try --scorer regex:PATTERN."
+)
 _FIRST = ["method", "goal", "score", "ci_low", "ci_high", "degraded", "capability", "drift", "best"]
 
 
@@ -91,11 +95,13 @@ class Comparison(Result):
         note = (
             "*: the best bundle on validation. effect: over the unsteered model, towards the goal, paired by question."
         )
-        note += f"\ncapability: of {self.settings.n_known} right answers to unrelated questions, those that remain."
-        return [Table(self.table, _COLUMNS, "On test", f"{note} drift: KL, in nats a token.")]
+        known = f"capability: of {self.settings.n_known} right answers to unrelated questions, those that remain. "
+        note += f"\n{known * bool(self.settings.n_known)}drift: KL, in nats a token."
+        return [Table(self.table, _COLUMNS, "On test", note)]
 
     def findings(self) -> list[Iterable[str]]:
         cautions = describe_gaps(self.gaps) + self.settings.cautions()
+        cautions += [_PROBE_CAUTION] * (self.settings.scorer["name"] == "text")
         return [*map(self._finding, self.table["goal"].unique()), *filter(None, [cautions])]
 
     def generations(self) -> Iterator[Samples]:
@@ -123,7 +129,7 @@ class Comparison(Result):
         for row in (row for row in chosen if not best and _works(row)):
             effect = estimate(row.effect, row.effect_low, row.effect_high, "+.3f")
             yield f"On test, {_name(row)} has an effect of {effect}."
-        for row in (row for row in chosen if row.limits == "failed" or (row.best and row.limits != "kept")):
+        for row in (row for row in chosen if row.limits == "failed" or (row.best and row.limits in OVER)):
             yield self.settings.describe_damage(NAMES.get(row.method, row.method), row)
         if doubtful := [_name(row) for row in chosen if row.limits == "in doubt" and not row.best]:
             yield f"Over a limit on test, by less than the sampling error: {', '.join(doubtful)}."
@@ -150,6 +156,8 @@ def _verdict(best: Any) -> str:
         return "it failed on test: it broke the limits on damage"
     if not best.effect_low > 0:
         return "on test it is not clearly better than no steering"
+    if best.limits == "unmeasured":
+        return "it has an effect on test, at an unknown cost in capability"
     return "it works on test" if best.limits == "kept" else "on test it is over the limits on damage, within the error"
 
 

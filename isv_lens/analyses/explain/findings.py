@@ -91,7 +91,9 @@ def _headline(trace: Trace, verdict: str) -> str:
     moves = f"{title} moves later heads {'against' if trace.sign < 0 else 'along'} the concept"
     if n := trace.n_needed:
         return f"{moves}, and cutting {count(n, 'path')} removes most or all of that: {_names(trace.leading.head(n))}."
-    return f"{moves} near alpha 0, but the cuts do not confirm a short explanation."
+    removed = trace.leading["removed"].tail(1)
+    short = "".join(f": they remove {x:.0%}, under {MOST:.0%}, and more --paths may" for x in removed[removed < MOST])
+    return f"{moves} near alpha 0, but the cuts do not confirm a short explanation{short}."
 
 
 def _split(trace: Trace) -> Iterator[str]:

@@ -11,7 +11,7 @@ from isv_lens.core.cache import call, digest
 from isv_lens.core.config import Config, Integers, Numbers, option
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.sites import Shape, Site
-from isv_lens.data.quiz import load_quiz
+from isv_lens.data.quiz import load_quiz, quiz_halves
 from isv_lens.data.texts import first_questions
 
 if TYPE_CHECKING:
@@ -112,6 +112,7 @@ class Searching(Fit, GridOptions, Thresholds, ScorerOptions):
         return ("promote", "suppress") if self.goal == "both" else (self.goal,)
 
     def check(self, job: "Job") -> None:
+        quiz_halves(self.quiz)
         settled = self._settled(job)
         settled.grid(job.loader.grid(self.site))
         OnHeads.check(settled._spoof(job), job)

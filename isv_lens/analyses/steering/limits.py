@@ -66,10 +66,13 @@ class Limits:
         """Of a table on test."""
         added = added if math.isfinite(added.share) else Harm()
         standings = lost.standing(self._most_lost), added.standing(self.options.max_degraded)
+        worst: str = min(standings, key=("failed", "in doubt", "kept").index)
+        if worst == "kept" and math.isnan(lost.share) and self.options.rule == "damage" and self._most_lost < 1:
+            worst = "unmeasured"
         return {
             **dict(zip(("capability", "capability_high", "capability_low"), (1 - x for x in lost), strict=True)),
             **dict(zip(("added_degraded", "added_degraded_low", "added_degraded_high"), added, strict=True)),
-            "limits": min(standings, key=("failed", "in doubt", "kept").index),
+            "limits": worst,
         }
 
     @property

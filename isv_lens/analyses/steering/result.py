@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import pandas as pd
 
 from isv_lens.analyses.spoof.result import ScoreSettings
+from isv_lens.analyses.steering.config import Goal
 from isv_lens.core.display import Column, Samples, Table, count, estimate
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.provenance import ModelInfo, Provenance, Record
 from isv_lens.core.result import Result
 from isv_lens.core.sites import noun_of
+from isv_lens.data.quiz import LEAST_KNOWN
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.bundle import with_caution
 from isv_lens.scoring.evaluator import describe_gaps
@@ -30,6 +32,8 @@ NAMES = {
     "optimised": "Optimised",
     "random-flip": "Random flips",
 }
+TOO_FEW_KNOWN = f"the unsteered model knows under {LEAST_KNOWN} answers in that half. Give a longer or easier --quiz."
+OVER = ("failed", "in doubt")  # of the column `limits`
 _Figure = Literal["comparison", "grid"]
 _COLUMNS = [
     Column("goal", "goal"),
@@ -66,8 +70,7 @@ class SearchSettings(Record):
     def cautions(self) -> list[str]:
         splits = {"validation, so it limited no choice": self.n_known_validation, "test": self.n_known}
         where = ", nor on ".join(split for split, n in splits.items() if n == 0)
-        cause = "the unsteered model knows too few answers. Give an easier --quiz."
-        return [f"Capability was not measured on {where}: {cause}"] * bool(where)
+        return [f"Capability was not measured on {where}: {TOO_FEW_KNOWN}"] * bool(where)
 
     def describe_damage(self, name: str, row: Any) -> str:
         """For a row that is over a limit."""
@@ -88,6 +91,9 @@ class ItiSettings(SearchSettings):
 
 
 def chosen_bundle(bundles: dict[str, Bundle], method: str, goal: str) -> Bundle:
+    check_option("goal", goal, Goal)
+    if method == "prompt" or method in get_args(Goal):
+        raise InputError("bundle takes a method and then a goal. A prompt is no bundle: its messages are in `prompts`.")
     if f"{method}-{goal}" not in bundles:
         raise InputError(
             f"No bundle was chosen for {method}-{goal}: it was not searched, or all its cells did too much damage. "
@@ -191,7 +197,7 @@ class ItiSearch(Result):
             yield "The flips come from gradient scores, the small-alpha limit."
 
     def _damage(self, choices: list[Any]) -> Iterator[str]:
-        for row in (row for row in choices if row.limits != "kept"):
+        for row in (row for row in choices if row.limits in OVER):
             yield self.settings.describe_damage(NAMES[row.method], row)
         yield from self.settings.cautions()
 
@@ -206,7 +212,7 @@ def _verdict(rrf: Any, unsteered: float) -> str:
     """A win needs a steering that keeps to the limits, and that moves the score towards the goal."""
     if not rrf.k:
         return "has no usable setting"
-    if (limits := getattr(rrf, "limits", "kept")) != "kept":
+    if (limits := getattr(rrf, "limits", "kept")) in OVER:
         return "broke the limits on damage" if limits == "failed" else "is over the limits on damage, within the error"
     if (rrf.score - unsteered) * rrf.alpha <= 0:
         return "does no better than no steering"

@@ -18,17 +18,18 @@ from isv_lens.analyses.steering.grid import search_grids
 from isv_lens.analyses.steering.held_out import Entry, HeldOut
 from isv_lens.analyses.steering.limits import Limits
 from isv_lens.analyses.steering.race import expected_tokens, race
-from isv_lens.core.errors import DataError, InputError
-from isv_lens.core.progress import progress_bar
+from isv_lens.analyses.steering.result import TOO_FEW_KNOWN
+from isv_lens.core.errors import DataError
+from isv_lens.core.progress import progress_bar, say
 from isv_lens.core.provenance import Provenance
 from isv_lens.data import Concept, Row
-from isv_lens.data.quiz import load_quiz
+from isv_lens.data.quiz import quiz_halves
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Scorer, Task
 from isv_lens.scoring.answers import AnswerScorer
-from isv_lens.scoring.damage import LEAST_KNOWN, QUIZ_TOKENS, Damage
+from isv_lens.scoring.damage import QUIZ_TOKENS, Damage
 from isv_lens.scoring.effect import Effect, Reading, first_samples
 from isv_lens.scoring.evaluator import CHECK_QUESTIONS, Evaluator, first_rows
 from isv_lens.scoring.fluency import N_TOKENS
@@ -65,15 +66,13 @@ class Search:
         self.contests: list[Contest] = []
         self._provenance, self._by_paper = provenance, options.rule == "paper"
         self._bar: tqdm | None = None
-        quiz = load_quiz(options.quiz)
-        if len(quiz) < 2 * LEAST_KNOWN:
-            raise InputError(f"A quiz needs at least {2 * LEAST_KNOWN} questions, half for test; got {len(quiz)}.")
+        quizzes = quiz_halves(options.quiz)
         self.validation = self._on(first_rows(concept.validation, max_questions, "validation"))
         self.test = self._on(first_rows(concept.test, options.max_test_questions, "test"))
         # Train questions make up for a small validation split.
-        self._limits = Limits(options, Damage(self.validation, concept.validation + concept.train, quiz[::2]))
+        self._limits = Limits(options, Damage(self.validation, concept.validation + concept.train, quizzes[0]))
         checked = self.test.task.rows[: CHECK_QUESTIONS if self._by_paper else None]
-        self._on_test = Limits(options, Damage(self.test, checked, quiz[1::2]))
+        self._on_test = Limits(options, Damage(self.test, checked, quizzes[1]))
 
     def try_scorer(self) -> None:
         """A scorer that cannot work says so before the slow part."""
@@ -97,6 +96,8 @@ class Search:
     def run(self, contests: Sequence[Contest]) -> None:
         self.contests += contests
         if not self._by_paper:
+            if self.engine.progress and self.options.min_capability and not self._limits.has_quiz:
+                say(f"Warning: capability cannot limit this search, because {TOO_FEW_KNOWN}")
             return race(self._limits, contests)
         total = sum(len(line) for contest in contests for line in contest.lines) + len(contests)
         with progress_bar("Searching k and alpha", total, self.engine.progress) as bar:
@@ -192,6 +193,8 @@ class Search:
             drift=row["drift"],
             capability=row["capability"] if self.n_known else None,
             limits=row["limits"],
+            goal=contest.goal,
+            lead=tuple(row[["effect", "effect_low", "effect_high"]]),
             concept=self.concept.name,
             scorer=self.scorer.settings["name"],
             n_questions=len(self.test.task.rows) - row["missing"],
