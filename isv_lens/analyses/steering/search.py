@@ -66,6 +66,7 @@ class Search:
         self.contests: list[Contest] = []
         self._provenance, self._by_paper = provenance, options.rule == "paper"
         self._bar: tqdm | None = None
+        self._test_tokens = 0  # that the bar still has to allow for
         quizzes = quiz_halves(options.quiz)
         self.validation = self._on(first_rows(concept.validation, max_questions, "validation"))
         self.test = self._on(first_rows(concept.test, options.max_test_questions, "test"))
@@ -86,8 +87,8 @@ class Search:
     def progress(self, lines: Sequence[int], n_entries: int, n_steps: int = 0) -> Iterator[None]:
         """One bar for contests with so many lines, for the rows on test, and for the steps of optimising."""
         n_validation, n_test = (len(evaluator.task.rows) for evaluator in (self.validation, self.test))
-        total: float = n_entries * (2 * N_TOKENS * n_test + 64 * QUIZ_TOKENS) + n_steps * optimise.STEP_TOKENS
-        total += 0 if self._by_paper else expected_tokens(lines, n_validation)
+        self._test_tokens = n_entries * (2 * N_TOKENS * n_test + 64 * QUIZ_TOKENS)
+        total = self._test_tokens + n_steps * optimise.STEP_TOKENS + expected_tokens(lines, n_validation)
         show = self.engine.progress and not self._by_paper
         with progress_bar("Searching and testing" if lines else "Testing", total, show) as self._bar:
             yield
@@ -143,6 +144,8 @@ class Search:
         return [Entry("baseline", goal), *(Entry(c.method, goal, c.chosen) for c in self.contests if c.goal == goal)]
 
     def on_test(self, entries: Sequence[Entry]) -> HeldOut:
+        if self._bar is not None:
+            self._bar.total, self._test_tokens = self._bar.n + self._test_tokens, 0
         return HeldOut(self._on_test, entries)
 
     def bundles(self, held_out: HeldOut) -> dict[str, Bundle]:
@@ -179,7 +182,8 @@ class Search:
 
     def _advance(self, tokens: float) -> None:
         if self._bar is not None:
-            self._bar.total = max(self._bar.total, 1.03 * (self._bar.n + tokens))  # the total is only an estimate
+            # A search takes longer than expected where many settings fail late.
+            self._bar.total = max(self._bar.total, 1.03 * (self._bar.n + tokens) + self._test_tokens)
             self._bar.update(tokens)
 
     def _with_effect(self, bundle: Bundle, held_out: HeldOut, contest: Contest) -> Bundle:
