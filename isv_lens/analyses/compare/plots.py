@@ -95,7 +95,7 @@ def _point(row: Any, style: Spec) -> list[Spec]:
         "x": [row.damage],
         "y": [row.effect_high],
         "mode": "text",
-        "text": [f"best: {_named(row.method)['name']}"],
-        "textposition": "top center",
+        "text": [f"  best: {_named(row.method)['name']}"],
+        "textposition": "middle right",
     }
     return [point, *[label | {"hoverinfo": "skip", "textfont": {"color": style["color"]}}] * row.best]
