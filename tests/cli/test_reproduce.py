@@ -261,8 +261,8 @@ def test_a_dry_run_needs_no_weights_key_or_data_and_goes_on_past_a_model_it_cann
     assert "gemma-3-12b: memory and heads unknown. Cannot load google/gemma-3-12b-it" in done.out
     assert "2 layers of 2 heads, each 4 wide. It needs at least" in done.out
     lines = {tuple(line.split()[:3]): line.split()[3:] for line in done.out.splitlines()}
-    calls = (2 * 2 * 6 * 19 + 1) * 171 + 11 * 176 + 1
-    assert lines["gemma-3-12b", "refusal", "iti"][-3:] == [f"{128 * 20:,}", "468", f"{calls:,}"]
+    calls = (2 * 2 * 6 * 19 + 1) * 171 + 5 * 176 + 1
+    assert lines["gemma-3-12b", "refusal", "iti"][-3:] == [f"{128 * 20:,}", "462", f"{calls:,}"]
     assert lines["gemma-3-12b", "refusal", "mining"][-3] == "?"
     assert "raise --max-calls" in done.out
 

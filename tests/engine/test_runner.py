@@ -163,7 +163,7 @@ def test_batches_shrink_when_memory_runs_out(case, monkeypatch, method):
 
 def test_generation_shrinks_its_batches_too(case, monkeypatch):
     expected = isv.generate(case.model, case.questions, max_new_tokens=4)
-    _limit(monkeypatch, steppers.CachedStepper, "start", lambda self, prompts, offsets: len(prompts) > 3)
+    _limit(monkeypatch, steppers.CachedStepper, "start", lambda self, prompts, *_: len(prompts) > 3)
     assert isv.generate(case.model, case.questions, max_new_tokens=4) == expected
 
 

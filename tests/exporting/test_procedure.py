@@ -100,7 +100,7 @@ def test_only_the_very_concept_of_the_vectors_is_loaded_by_name(llama, tmp_path)
     for concept, measured in ((named, True), (namesake, False)):
         vectors = isv.fit_vectors(llama.model, concept, seed=3)
         done = isv.export(llama.model, isv.steer(vectors, HEADS, 5), tmp_path / str(measured))
-        assert (done.effect.steered is not None, "not measured" not in card(done)) == (measured, measured)
+        assert (done.effect.steered is not None, "concept was not measured" not in card(done)) == (measured, measured)
         assert done.effect.drift > 0
 
 

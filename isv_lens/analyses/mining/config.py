@@ -26,7 +26,7 @@ JUDGE_ALPHAS = _both_signs(5, 10, 20)
 JUDGE_TEST_ALPHAS = _both_signs(2.5, 5, *range(10, 71, 10))
 JUDGE_EXTREMES = 6
 FIRST_QUESTIONS = 16  # of a race
-_CPU_HEADS, _CPU_QUESTIONS = 8, 32  # so that a first run takes minutes
+_CPU_HEADS, _CPU_QUESTIONS, _CPU_SELECTED = 8, 32, 2  # so that a first run takes minutes
 _RACED_POINTS = 8  # about how many alphas a curve starts with
 
 
@@ -45,7 +45,9 @@ class MiningOptions(Thresholds, Questions):
     min_effect: float | None = option(
         None, "Its least effect.", shown="what nine in ten random directions of the same norms stay below", ge=0
     )
-    n_selected: int = option(3, "How many of each kind are checked on generated text, and again on test.", ge=1)
+    n_selected: int = option(
+        3, "How many of each kind are checked on generated text, and again on test.", shown="3; 2 in a CPU's race", ge=1
+    )
     extras: bool = option(
         True,
         "Also measure spoof scores on validation, and random directions even with --min-effect.",
@@ -128,6 +130,7 @@ class Mine(OnHeads, MiningOptions, ScorerOptions):
         if defaults["race"] and not judged and job.loader.on_cpu:
             defaults["top_k"] = self.top_k or min(_CPU_HEADS, self.most_heads(on_cpu=True))
             defaults["max_questions"] = self.max_questions or _CPU_QUESTIONS
+            defaults["n_selected"] = self.n_selected if "n_selected" in self.model_fields_set else _CPU_SELECTED
         return self.model_copy(update=defaults)._mine(job)
 
     def _mine(self, job: "Job") -> "Mining":

@@ -119,7 +119,7 @@ class Judge:
         ]
 
     def _score(self, steering: Treatment, rows: Sequence[Row], answers: Sequence[Answer]) -> Outcome:
-        allowed = max(self.max_failed * len(rows), float(self.max_failed > 0))  # one failure is no pattern
+        allowed = self.max_failed * len(rows)
         exhibits = [exhibit(self.rubric, row, answer) for row, answer in zip(rows, answers, strict=True)]
         found = self._grader.grade([e for e, a in zip(exhibits, answers, strict=True) if not _unfit(a)], allowed)
         grades = [_unfit(answer) or found.get(shown) for shown, answer in zip(exhibits, answers, strict=True)]
