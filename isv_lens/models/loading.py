@@ -15,10 +15,11 @@ from safetensors import SafetensorError
 
 from isv_lens.core.errors import InputError, ModelError, first_line, require_extra
 from isv_lens.models.bridge import bridge_is_sound, build_bridge, check_decoder, is_a, share_weights
+from isv_lens.models.devices import free_memory
 from isv_lens.models.hooked import build_hooked_transformer
 from isv_lens.models.identity import end_tokens
 from isv_lens.models.locations import absolute
-from isv_lens.models.planning import Plan, Quantize, free_memory, hub_errors, plan_model
+from isv_lens.models.planning import Plan, Quantize, hub_errors, plan_model
 from isv_lens.models.quantized import check_quantized, prepare_quantized
 from isv_lens.models.user_hooks import check_unhooked
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
@@ -17,6 +16,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from isv_lens.core.errors import InputError, ModelError, check_option, first_line
 from isv_lens.core.sites import Kind, Shape
 from isv_lens.models.bridge import check_decoder
+from isv_lens.models.devices import best_device, check_device, free_memory
 
 ALIASES = {
     "gemma-3-12b": "google/gemma-3-12b-it",
@@ -82,7 +82,7 @@ def plan_model(
     """Choose a device and a dtype, and refuse a model that cannot work or cannot fit."""
     if quantize is not None:
         check_option("quantize", quantize, Quantize)
-    chosen_device, chosen_dtype = _check_device(device), as_dtype(dtype)
+    chosen_device, chosen_dtype = check_device(device), as_dtype(dtype)
     source = resolve(name)
     if revision and Path(source).is_dir():
         raise InputError(f"{source} is a folder, which has no revisions.")
@@ -102,7 +102,7 @@ def plan_model(
         skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     total, inner = skeleton.num_parameters(), skeleton.get_decoder().num_parameters(exclude_embeddings=True)
 
-    place = chosen_device or _best_device()
+    place = chosen_device or best_device()
     chosen_dtype = chosen_dtype or _best_dtype(place, total)
     packed = quantize or (stored and ("4bit" if stored.get("load_in_4bit") or stored.get("bits") == 4 else "8bit"))
     inner_bytes = _QUANTIZED_BYTES[packed] if packed else chosen_dtype.itemsize
@@ -148,16 +148,6 @@ def as_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     return _DTYPES[name]
 
 
-def free_memory(device: str | torch.device) -> float:
-    """Bytes that a model or a batch could still take."""
-    if device == "auto":
-        return sum(free_memory(f"cuda:{i}") for i in range(torch.cuda.device_count()))
-    if torch.device(device).type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
-
-
 @contextmanager
 def hub_errors(source: str) -> Iterator[None]:
     """Turn what transformers and the hub raise into one line that says what to do."""
@@ -184,22 +174,6 @@ def _explain(source: str, error: BaseException) -> str:
         hint = f"Did you mean {close[0]}?" if close else f"The aliases are {', '.join(ALIASES)}."
         return f"{source} is not an alias, a folder, or a model that the hub shows you. {hint} If it is gated, {access}"
     return f"Cannot load {source}: {first_line(error)}"
-
-
-def _check_device(device: str | torch.device | None) -> str | None:
-    if device is None:
-        return None
-    if device == "auto":
-        return "auto" if torch.cuda.device_count() > 1 else _best_device()
-    try:
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"The device {str(device)!r} cannot be used here: {first_line(error)}") from error
-    return str(device)
-
-
-def _best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def _best_dtype(device: str, n_parameters: int) -> torch.dtype:

@@ -12,7 +12,8 @@ from isv_lens.core.sites import Shape
 from isv_lens.data import Concept
 from isv_lens.data.catalog import CATALOG, local_path
 from isv_lens.data.splits import Sizes
-from isv_lens.models.planning import free_memory, plan_model
+from isv_lens.models.devices import free_memory
+from isv_lens.models.planning import plan_model
 from isv_lens.paper import published
 from isv_lens.paper.config import ReproduceOptions
 from isv_lens.paper.departures import describe_departures, with_departures
