@@ -17,7 +17,7 @@ from torch import Tensor
 
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.operators import Ablate, Add, Clamp, Operator, as_operator
-from isv_lens.core.sites import Point, Shape, Site
+from isv_lens.core.sites import Point, Shape, Site, grid_index
 
 Positions = Literal["all", "last", "prompt", "generated"]
 Read = Literal["last", "mean"] | int
@@ -107,8 +107,7 @@ def stack_edits(steerings: Sequence[Steering], shape: Shape) -> dict[Point, Edit
                     edits.setdefault(step, torch.zeros(len(steerings), dtype=torch.bool))[row] = True
                     continue
                 if step not in edits:
-                    n_heads = shape.n_heads if point.kind == "head" else 1
-                    edits[step] = tensor.new_zeros(len(steerings), n_heads, len(tensor))
+                    edits[step] = tensor.new_zeros(len(steerings), shape.columns(point), len(tensor))
                 edits[step][row, head] += tensor
     return {point: dict(sorted(points[point].items(), key=lambda edit: edit[0][:2])) for point in sorted(points)}
 
@@ -157,10 +156,23 @@ def _apply_operator(z: Tensor, item: Intervention, where: Bool[Tensor, "#batch #
     return z
 
 
-def on_grid(edit: Callable[[Tensor], Tensor | None], activation: Tensor) -> Tensor | None:
-    """`edit` sees `[batch, pos, head, width]`, also where the activation has no heads."""
-    edited = edit(activation if activation.ndim == 4 else activation.unsqueeze(2))
-    return None if edited is None else edited.view_as(activation)
+def on_grid(edit: Callable[[Tensor], Tensor | None], activation: Tensor, columns: int = 1) -> Tensor | None:
+    """`edit` sees `[batch, pos, head, width]`, also where the activation is not split into its `columns`."""
+    edited = edit(activation if activation.ndim == 4 else activation.unflatten(-1, (columns, -1)))
+    return None if edited is None else edited.reshape(activation.shape)
+
+
+def padded(values: Tensor, *size: int) -> Tensor:
+    """With zeros added at the ends of its last axes, up to `size`."""
+    gaps = [n for want, have in zip(size[::-1], values.shape[::-1], strict=False) for n in (0, want - have)]
+    return torch.nn.functional.pad(values, gaps) if any(gaps) else values
+
+
+def to_grid(values: Float[Tensor, "n site *rest"], shape: Shape) -> Float[Tensor, "n layer head *rest"]:
+    """Each site's values in its place, and zeros where there is no site."""
+    grid = values.new_zeros(len(values), *shape[:2], *values.shape[2:])
+    grid[:, *grid_index(shape.all_heads())] = values
+    return grid
 
 
 def _selected(roles: Int[Tensor, "batch pos"], positions: Positions) -> Bool[Tensor, "batch pos"]:

@@ -1,7 +1,8 @@
 """Where in a model we read and steer.
 
 Each kind of site makes a `[layer, head, width]` grid. A layer's MLP output and its residual stream are each a
-single wide column, so that one piece of code serves all three.
+single wide column, so that one piece of code serves all three. Where layers are not alike, the grid is as large as the
+largest of them, and holds zeros where there is no head or a narrower one.
 """
 
 import operator
@@ -94,8 +95,24 @@ class Shape(NamedTuple):
     n_heads: int
     d_head: int
     kind: Kind = "head"
+    layers: tuple[tuple[int, int], ...] = ()  # each layer's number of heads and their width, unless all are alike
+
+    @classmethod
+    def of(cls, layers: Iterable[Iterable[int]], kind: Kind = "head") -> "Shape":
+        """From each layer's number of heads and their width."""
+        sizes = tuple((count, width) for count, width in layers)
+        n_heads, d_head = map(max, zip(*sizes, strict=True))
+        return cls(len(sizes), n_heads, d_head, kind, sizes if len(set(sizes)) > 1 else ())
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Shape":
+        shape = cls(*fields)
+        return cls.of(map(shape.at, range(shape.n_layers)), shape.kind)  # JSON has no tuples
 
     def __str__(self) -> str:
+        if self.layers:
+            widths = " or ".join(map(str, sorted({width for count, width in self.layers if count})))
+            return f"{self.n_layers} layers with {self.n_sites} heads in {len(self.occupied)} of them, {widths} wide"
         parts = f"{self.n_heads} heads" if self.kind == "head" else f"one {self.kind} site"
         return f"{self.n_layers} layers of {parts}, each {self.d_head} wide"
 
@@ -107,8 +124,28 @@ class Shape(NamedTuple):
     def noun(self) -> str:
         return noun_of(self.kind)
 
+    @property
+    def n_sites(self) -> int:
+        return sum(self.at(layer)[0] for layer in range(self.n_layers))
+
+    @property
+    def occupied(self) -> list[int]:
+        """The layers that have sites."""
+        return [layer for layer in range(self.n_layers) if self.at(layer)[0]]
+
+    def at(self, layer: int) -> tuple[int, int]:
+        """How many sites a layer has, and their width."""
+        return self.layers[layer] if self.layers else (self.n_heads, self.d_head)
+
+    def width(self, site: Site) -> int:
+        return self.at(site.layer)[1]
+
+    def columns(self, point: Point) -> int:
+        """How many sites share a point. The other kinds have one."""
+        return self.at(point.layer)[0] if point.kind == "head" else 1
+
     def all_heads(self) -> tuple[Site, ...]:
-        return tuple(SITES[self.kind](layer, head) for layer in range(self.n_layers) for head in range(self.n_heads))
+        return tuple(SITES[self.kind](layer, head) for layer in self.occupied for head in range(self.at(layer)[0]))
 
     def head(self, value: SiteLike) -> Site:
         """`value` as a site of this grid."""
@@ -116,6 +153,11 @@ class Shape(NamedTuple):
         if not (0 <= site.layer < self.n_layers and 0 <= site.head < self.n_heads):
             heads = f" and heads 0 to {self.n_heads - 1}" * (self.kind == "head")
             raise InputError(f"{site.title} is out of range: the model has layers 0 to {self.n_layers - 1}{heads}.")
+        if not (count := self.at(site.layer)[0]):
+            layers = ", ".join(map(str, self.occupied))
+            raise InputError(f"{site.title} does not exist: the model has attention heads only in layers {layers}.")
+        if site.head >= count:
+            raise InputError(f"{site.title} is out of range: its layer has heads 0 to {count - 1}.")
         return site
 
     def heads(self, values: SiteLike | Iterable[SiteLike]) -> tuple[Site, ...]:

@@ -23,6 +23,7 @@ from isv_lens.engine.routes import PackedRoute, PaddedRoute, Route, resume
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.agreement import agree, agree_when_steered
 from isv_lens.models.chat import Text
+from isv_lens.models.layers import only_attends, own_attention
 from isv_lens.models.watching import is_watched
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def choose_route(lm: ModelAdapter, texts: Sequence[Text], kind: Kind | Input = "
 
     def build() -> Route:
         if lm.hugging_face:
-            return PackedRoute(lm)
+            return PackedRoute(lm, can_share_rows(lm))
         return HookedRoute(lm) if can_pack(lm) else PaddedRoute(lm, resumes=True)
 
     def check(route: Route) -> bool:
@@ -62,6 +63,11 @@ def choose_route(lm: ModelAdapter, texts: Sequence[Text], kind: Kind | Input = "
         return agree(long[0], long[1], lm.dtype)
 
     return short_cut(lm, f"read {kind}", len(tokens), build, check) or plain
+
+
+def can_share_rows(lm: ModelAdapter) -> bool:
+    """Whether our attention may replace a bridge's. A recurrent layer would run on from one text into the next."""
+    return only_attends(lm.hugging_face) and own_attention(lm.hugging_face) == "sdpa"
 
 
 def short_cut(lm: ModelAdapter, job: str, length: int, build: Callable[[], T], check: Callable[[T], bool]) -> T | None:
@@ -98,13 +104,8 @@ def _unfit(lm: ModelAdapter) -> str | None:
     """What rules the short cut out, where a check in half precision could miss it."""
     if lm.has_hooks():
         return "it has hooks attached, which must see whole passes"
-    if lm.hugging_face is None:
-        return None
-    if any(weight.is_meta for weight in lm.model.parameters()):
+    if lm.hugging_face and any(weight.is_meta for weight in lm.model.parameters()):
         return "some of its weights are offloaded"
-    config = lm.hugging_face.config.get_text_config()
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has layers of the kind {min(other)}"
     return None
 
 
@@ -115,7 +116,8 @@ def _trial(
     lm, fork = route.lm, max(1, min(len(tokens) // 2, 16))
     ending = tokens[max(fork, len(tokens) - 8) :]
     texts = [Text(tokens), Text(tokens[:fork], ending[:-1]), Text(tokens[:fork] + ending)]
-    points = [Point(layer, kind) for layer in range(lm.shape.n_layers // 2, lm.shape.n_layers)]
+    layers = range(lm.shape.n_layers) if kind in ("mlp", "resid", "mlp_in") else lm.shape.occupied
+    points = [Point(layer, kind) for layer in layers[len(layers) // 2 :]]
 
     def steer(z: Tensor) -> Tensor:
         """By as much as the activation itself, so that the effect stands clear of rounding on any model."""

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from isv_lens.core.errors import InputError, SlowRouteWarning
 from isv_lens.core.interventions import Intervention, Steering, stack_edits
-from isv_lens.core.sites import Kind
+from isv_lens.core.sites import Head, Kind
 from isv_lens.engine.budget import cache_budget, token_budget
 from isv_lens.engine.checking import SHORT, choose_route, fixed_noise, short_cut
 from isv_lens.engine.guards import check_finite, out_of_memory, running
 from isv_lens.engine.rotary import Rotary
+from isv_lens.engine.routes import PaddedRoute
 from isv_lens.engine.steppers import CachedStepper, PlainStepper, Stepper, of_rows
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.agreement import agree, agree_when_steered
@@ -59,12 +60,13 @@ def decode(
 ) -> list[tuple[int, ...]]:
     """Each request's new tokens, without the one that ended its turn. `advance` counts finished requests."""
     (steerings, steering_of), lengths = _distinct_steerings(requests), [len(request.prompt) for request in requests]
-    # Within a factor of two in length, rows with one steering stay together, so that they share their common start.
-    order = sorted(range(len(requests)), key=lambda i: (-lengths[i].bit_length(), steering_of[i], -lengths[i]))
     kinds = {item.site.kind for steering in steerings for item in steering}
     packed_tokens = token_budget(lm, batch_tokens) if len(requests) >= _LEAST_PACKED else 0
     longest = max((request.prompt for request in requests), key=len)
     stepper = _choose_stepper(lm, longest, sampling.max_new_tokens, kinds, packed_tokens)
+    # Within a factor of two in length, rows with one steering stay together, so that they share their common start.
+    sizes = [n.bit_length() for n in lengths] if stepper.pads else lengths
+    order = sorted(range(len(requests)), key=lambda i: (-sizes[i], steering_of[i], -lengths[i]))
     budget = (cache_budget if isinstance(stepper, CachedStepper) else token_budget)(lm, batch_tokens)
     answers: dict[int, tuple[int, ...]] = {}
     regime = Rotary.of(lm).regime
@@ -72,7 +74,7 @@ def decode(
     def group(i: int) -> Any:
         """Rows whose rotary frequencies change as they grow must all change at the same step."""
         n = lengths[i]
-        return regime(n) if regime(n) == regime(n + sampling.max_new_tokens - 1) else n
+        return regime(n) if stepper.pads and regime(n) == regime(n + sampling.max_new_tokens - 1) else n
 
     while len(answers) < len(requests):
         waiting = order[len(answers) :][: max(1, budget // (lengths[order[len(answers)]] + sampling.max_new_tokens))]
@@ -175,12 +177,12 @@ def _choose_stepper(
     while regime(len(short)) != regime(0):  # the trial's rows differ in length, and share a pass
         short = short[: len(short) // 2]
     head, device = short[: max(1, len(short) - 2)], lm.device
-    middle = [site for site in lm.shape.all_heads() if site.layer == lm.shape.n_layers // 2]
-    steering = [Intervention(*pair, 2.0) for pair in zip(middle, fixed_noise(*lm.shape.size[1:]), strict=True)]
+    middle = lm.shape.occupied[len(lm.shape.occupied) // 2]
+    steering = [Intervention(Head(middle, i), noise, 2.0) for i, noise in enumerate(fixed_noise(*lm.shape.at(middle)))]
 
-    def trial(stepper: Stepper) -> Float[Tensor, "2 pair vocab"]:
+    def trial(stepper: Stepper, other: tuple[int, ...]) -> Float[Tensor, "2 pair vocab"]:
         offsets = stack_edits([(), (), steering], lm.shape)
-        first = stepper.start([head, head[:3], head[:3]], offsets, [0, 0, 1])
+        first = stepper.start([head, other, other], offsets, [0, 0, 1])
         second = stepper.step(torch.tensor(short[-1:] * 3, device=device), offsets)
         stepper.keep(torch.tensor([2, 1], device=device))
         third = stepper.step(torch.tensor(short[:1] * 2, device=device), stack_edits([steering, ()], lm.shape))
@@ -189,14 +191,15 @@ def _choose_stepper(
         return logits - logits.mean(-1, keepdim=True)  # a shift of all logits changes no prediction
 
     def check(cached: CachedStepper) -> bool:
-        expected = trial(PlainStepper(lm))
+        other = head[:3] if cached.pads else head[::-1]
+        expected = trial(PlainStepper(lm), other)
         check_finite(expected[0], lm)
-        if not agree_when_steered(trial(cached), expected, lm.dtype):
+        if not agree_when_steered(trial(cached, other), expected, lm.dtype):
             return False
-        return not lm.hugging_face or agree(*cached.far_step(prompt[:16], max(2, length - 1)), lm.dtype)
+        return not cached.own_cache or agree(*cached.far_step(prompt[:16], max(2, length - 1)), lm.dtype)
 
     # Only a read can show that the copy has the other kinds of site where the bridge has them.
-    if lm.hugging_face and not all(choose_route(lm, [Text(short)], kind).packs for kind in kinds - {"head"}):
+    if lm.hugging_face and any(choose_route(lm, [Text(short)], kind) == PaddedRoute(lm) for kind in kinds - {"head"}):
         return PlainStepper(lm)
     length = len(prompt) + n_new if lm.hugging_face else len(short)
     with warnings.catch_warnings(action="ignore", category=SlowRouteWarning):  # prompts are then padded, as usual

@@ -95,7 +95,7 @@ class ModelCopy:
             yield
 
     def _register(self, point: Point, hook: ZHook) -> Iterator[RemovableHandle]:
-        module, d_head = self._module(point), self._lm.shape.d_head
+        module, d_head = self._module(point), self._lm.shape.at(point.layer)[1]
         if point.kind == "head":
             yield module.register_forward_pre_hook(
                 lambda _, args: hook(args[0].unflatten(-1, (-1, d_head))).flatten(-2)
@@ -129,10 +129,16 @@ class ModelCopy:
         """None for a part that the bridge made itself, such as the q of a fused qkv."""
         return None if part is None else self._copies.get(id(unwrapped(part)))
 
-    def logits_at(self, tokens: Int[Tensor, " n"]) -> AbstractContextManager[Any]:
-        """Compute logits for these tokens alone. `logits_to_keep` would fail on a model spread over devices."""
-        head = self.model.get_output_embeddings()
-        return head.register_forward_pre_hook(lambda _, args: args[0][:, tokens.to(args[0].device)])
+    def logits_at(self, tokens: Int[Tensor, " n"], copies: int = 1) -> AbstractContextManager[Any]:
+        """Compute logits for these tokens of each copy alone.
+
+        `logits_to_keep` would fail on a model spread over devices, and hide tokens from Gemma 4's last layers.
+        """
+
+        def pick(_: nn.Module, args: tuple[Tensor]) -> Tensor:
+            return args[0].reshape(copies, -1, args[0].shape[-1])[:, tokens.to(args[0].device)]
+
+        return self.model.get_output_embeddings().register_forward_pre_hook(pick)
 
     @contextmanager
     def resumed(self, layer: int, residual: Float[Tensor, "batch token d_model"]) -> Iterator[None]:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from isv_lens.core.errors import ModelError
-from isv_lens.core.interventions import Steering, inner_products, stack_edits
+from isv_lens.core.interventions import Steering, inner_products, padded, stack_edits
 from isv_lens.core.sites import Point
 from isv_lens.engine.packing import Batch
 from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, Route, Stop, edit_hooks
@@ -44,6 +44,8 @@ class Pass:
     ) -> Output:
         """Run `copies` of the batch side by side. Every hook sees `[copy, token, head, width]`.
 
+        An edit sees the heads as its layer has them. Reads and gradients are padded with zeros to the grid's size.
+
         Args:
             edits: each returns its point's new activation. `steer` makes them from interventions.
             reads: each returns what to keep of its point's activation, after the edit there.
@@ -57,11 +59,14 @@ class Pass:
         points = {*edits, *reads, *wrt}
         pending = {point for point in points if logits_at is not None or point.layer <= max(reads).layer}
 
+        def whole(point: Point, z: Tensor) -> Tensor:
+            return padded(z, *self.route.lm.shape.size[1:]) if point.kind == "head" else z
+
         def visit(point: Point, z: Tensor) -> Tensor:
             if point in edits:
                 z = edits[point](z)
             if point in reads:
-                output.reads[point] = reads[point](z)
+                output.reads[point] = reads[point](whole(point, z))
             if point in wrt:  # the graph begins at the first of them
                 z = taps[point] = z.view_as(z) if taps and z.requires_grad else z.detach().requires_grad_()
             pending.discard(point)
@@ -77,11 +82,13 @@ class Pass:
             if pending:
                 raise ModelError(f"This model's forward pass never reaches {min(pending).name}.")
             if metric is not None:
-                output.gradients = _gradients(list(metric(output)), taps)
+                gradients = _gradients(list(metric(output)), taps)
+                output.gradients = ({point: whole(point, g) for point, g in each.items()} for each in gradients)
         return output
 
     def advanced(self, layer: int, edits: Hooks = NO_HOOKS) -> "Pass":
         """The same batch from `layer` on, with the edits below it made. It may start lower, so use `remaining`."""
+        layer = min(layer, self.route.last_start)
         while Point(layer - 1, "resid") in edits:  # a checkpoint can be taken ahead of that edit
             layer -= 1
         if layer <= self.first_layer:

@@ -20,7 +20,7 @@ from isv_lens.engine.contrasts import Contrast, Patch, Target
 from isv_lens.engine.measurements import Targets
 from isv_lens.engine.packing import Batch, Marks, pack
 from isv_lens.engine.passes import Pass
-from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, Route, resume
+from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, PackedRoute, Route, resume
 from isv_lens.models.chat import Text
 
 T = TypeVar("T")
@@ -85,18 +85,21 @@ class PatchPass:
 
             def restore(z: Tensor) -> Tensor:
                 written, sources, head = (index.to(z.device) for index in (tree.written, tree.sources, heads))
-                return z[0].index_put((written, head), clean[sources, head])[None]
+                return z[0].index_put((written, head), clean[sources, head, : z.shape[3]])[None]
 
+            # The model's copy embeds in a resumed pass too, and Gemma 4 shows the embeddings to every layer.
+            embeds = start is None or isinstance(self.route, PackedRoute)
+            edits = {**(self._noise(tree.origin) if embeds else NO_HOOKS), point: restore}
             if start is None:
-                return self._metric(tree.batch, tree.targets, {**self._noise(tree.origin), point: restore})
+                return self._metric(tree.batch, tree.targets, edits)
             residual = start.residual.flatten(0, 1)[tree.origin.to(start.residual.device)]
             branched = Checkpoint(start.layer, residual.unflatten(0, (tree.batch.n_rows, -1)))
-            return self._metric(tree.batch, tree.targets, {point: restore}, branched)
+            return self._metric(tree.batch, tree.targets, edits, branched)
 
         return torch.cat([run(some) for some in self._side_by_side(patches, budget)]).view(len(patches), -1)
 
     def attribute(self, grid: Shape) -> Float[Tensor, "layer head span text"]:
-        points = [Point(layer, grid.kind) for layer in range(grid.n_layers)]
+        points = [Point(layer, grid.kind) for layer in grid.occupied]
         clean, targets = self._read_clean(points), _targets(self.batch, self.batch.paths, self._items)
         output = Pass(self.route, self.batch).run(
             self._noise(),
@@ -110,7 +113,9 @@ class PatchPass:
             ((clean[p][sources.to(z.device)].float() - z.float()) * gradients[p][0].float()).sum(-1).to(members.device)
             for p, z in output.reads.items()
         ]
-        return torch.einsum("lkh,kst->lhst", torch.stack(products), members)
+        effects = members.new_zeros(*grid[:2], *members.shape[1:])
+        effects[grid.occupied] = torch.einsum("lkh,kst->lhst", torch.stack(products), members)
+        return effects
 
     @cached_property
     def _items(self) -> list[Item]:

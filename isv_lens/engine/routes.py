@@ -1,11 +1,13 @@
-"""The ways to run one batch: packed on the model's copy, or padded through TransformerLens itself.
+"""The ways to run one batch: on the model's copy, or padded through TransformerLens itself.
 
 A route's `logits` runs `copies` of a batch side by side, to the end unless a hook raises `Stop`. Its `advance` gives
-the checkpoint at a layer, or None if it cannot resume. `packs` says whether it takes texts that share a row.
+the checkpoint at a layer, or None if it cannot resume, and `last_start` is the highest such layer. `packs` says
+whether it takes texts that share a row.
 """
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +25,7 @@ from isv_lens.engine.packing import Batch
 from isv_lens.engine.rotary import Rotary
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
+from isv_lens.models.layers import last_start, own_attention
 
 Hooks = Mapping[Point, ZHook]
 NO_HOOKS: Hooks = {}
@@ -60,11 +63,13 @@ class Stop(Exception):
 class PackedRoute:
     """A prefix tree in one row, fused attention, and no layer below the checkpoint.
 
-    With `packs` off it takes one text at a time, with Hugging Face's own fused attention, masks and positions.
+    With `packs` off each text has a row, and Hugging Face's own attention, masks and positions. Rows are padded on the
+    right, which no causal layer can see, so this serves recurrent layers too.
     """
 
     def __init__(self, lm: ModelAdapter, packs: bool = True) -> None:
-        self.lm, self.packs, self._copy = lm, packs, ModelCopy(lm, tree_attention.NAME if packs else "sdpa")
+        self.lm, self.packs, self.last_start = lm, packs, last_start(lm.hugging_face.config.get_text_config())
+        self._copy = ModelCopy(lm, tree_attention.NAME if packs else own_attention(lm.hugging_face))
 
     def advance(self, batch: Batch, start: Checkpoint | None, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
         outputs = []
@@ -80,10 +85,15 @@ class PackedRoute:
     def logits(
         self, batch: Batch, start: Checkpoint | None, copies: int, hooks: Hooks, at: Int[Tensor, " n"]
     ) -> Float[Tensor, "copy n vocab"]:
-        layer, residual = (start.layer, start.residual.expand(copies, -1, -1)) if start else (0, batch.tokens)
+        def copied(rows: Tensor) -> Tensor:
+            return rows.expand(copies, *rows.shape).flatten(0, 1)
+
+        tokens = copied(batch.tokens.view(batch.n_rows, -1))
+        layer, residual = (start.layer, copied(start.residual)) if start else (0, tokens)
         layout = {"position_ids": batch.positions[None], "tree": batch} if self.packs else {}
-        with self._copy.hooked(hooks), self._copy.resumed(layer, residual), self._copy.logits_at(at):
-            return self._copy.logits(input_ids=batch.tokens.expand(copies, -1), use_cache=False, **layout)
+        hooks = hooks if self.packs else _by_copy(hooks, copies)
+        with self._copy.hooked(hooks), self._copy.resumed(layer, residual), self._copy.logits_at(at, copies):
+            return self._copy.logits(input_ids=tokens, use_cache=False, **layout)
 
 
 @dataclass(frozen=True)
@@ -93,11 +103,12 @@ class PaddedRoute:
     lm: ModelAdapter
     resumes: bool = False
     packs = False
+    last_start = sys.maxsize
 
     def advance(self, batch: Batch, start: Checkpoint | None, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
         if not self.resumes:
             return None
-        with self._hooked(hooks, 1):
+        with model_hooks(self.lm, _by_copy(hooks, 1)):
             return Checkpoint(layer, self._forward(batch, start, 1, stop_at_layer=layer))
 
     def logits(
@@ -106,17 +117,11 @@ class PaddedRoute:
         def pick(x: Tensor) -> Tensor:
             return x.reshape(copies, -1, x.shape[-1])[:, at.to(x.device)]
 
-        with self._hooked(hooks, copies):
+        with model_hooks(self.lm, _by_copy(hooks, copies)):
             if not self.resumes:
                 return pick(self._forward(batch, start, copies))
             with self.lm.model.unembed.register_forward_pre_hook(lambda _, args: pick(args[0])):
                 return self._forward(batch, start, copies)
-
-    def _hooked(self, hooks: Hooks, copies: int) -> AbstractContextManager[None]:
-        def by_copy(hook: ZHook, z: Tensor) -> Tensor:
-            return hook(z.reshape(copies, -1, *z.shape[2:])).reshape(z.shape)
-
-        return model_hooks(self.lm, {point: partial(by_copy, hook) for point, hook in hooks.items()})
 
     def _forward(self, batch: Batch, start: Checkpoint | None, copies: int, **options: Any) -> Tensor:
         if start is not None:
@@ -129,13 +134,22 @@ class PaddedRoute:
 Route = PackedRoute | PaddedRoute
 
 
+def _by_copy(hooks: Hooks, copies: int) -> Hooks:
+    """Each hook sees a copy's rows as one list of tokens."""
+
+    def call(hook: ZHook, z: Tensor) -> Tensor:
+        return hook(z.reshape(copies, -1, *z.shape[2:])).reshape(z.shape)
+
+    return {point: partial(call, hook) for point, hook in hooks.items()}
+
+
 def edit_hooks(edits: Mapping[Point, Edits], roles: Int[Tensor, "#row pos"]) -> Hooks:
     return {point: partial(apply_edits, edits=steps, roles=roles) for point, steps in edits.items()}
 
 
 def resume(route: Route, batch: Batch, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
-    """The batch's checkpoint at `layer`. It keeps its last one, so going up the layers runs each of them once."""
-    if layer == 0:
+    """The batch's checkpoint at `layer` or below. It keeps its last one, so going up the layers runs each once."""
+    if (layer := min(layer, route.last_start)) == 0:
         return None
     start = batch.cache.get(Checkpoint)
     if start is None or start.layer != layer:
@@ -148,10 +162,10 @@ def resume(route: Route, batch: Batch, layer: int, hooks: Hooks = NO_HOOKS) -> C
 def model_hooks(lm: ModelAdapter, hooks: Hooks) -> Iterator[None]:
     """Put `hooks` on the user's own model, in evaluation mode, after any that the user has there."""
 
-    def call(edit: ZHook, z: Tensor, hook: Any) -> Tensor | None:
-        return on_grid(edit, z)
+    def call(point: Point, edit: ZHook, z: Tensor, hook: Any) -> Tensor | None:
+        return on_grid(edit, z, lm.shape.columns(point))
 
-    pairs = [(point.name, partial(call, edit)) for point, edit in hooks.items()]
+    pairs = [(point.name, partial(call, point, edit)) for point, edit in hooks.items()]
     Rotary.of(lm).reset(lm.hugging_face)
     with lm.evaluating(), ExitStack() as stack:
         for flag in {_FLAGS[point.kind] for point in hooks if point.kind in _FLAGS}:

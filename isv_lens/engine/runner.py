@@ -121,8 +121,8 @@ class BatchRunner:
         return gathered
 
     def residuals(self, layer: int) -> Residuals | None:
-        """Every text's input of `layer`. None where there is nothing to resume from."""
-        by_text = {}
+        """Every text's input of `layer`, or of one below. None where there is nothing to resume from."""
+        by_text, layer = {}, min(layer, self.route.last_start)
         for members, step in self.each(layer, lambda step: step):
             if step.start is None:
                 return None

@@ -13,12 +13,14 @@ from isv_lens.core.interventions import Edits, Role, roles_of
 from isv_lens.core.sites import Point
 from isv_lens.engine import step_attention, tree_attention
 from isv_lens.engine.cache import growing_cache, unpacked
+from isv_lens.engine.checking import can_share_rows
 from isv_lens.engine.model_copy import ModelCopy, ZHook
 from isv_lens.engine.packing import pack
 from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import edit_hooks, model_hooks
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
+from isv_lens.models.layers import only_attends, own_attention, pads_exactly
 
 Offsets = Mapping[Point, Edits]  # with one steering for each row
 Prompts = Sequence[tuple[int, ...]]
@@ -28,13 +30,18 @@ class CachedStepper:
     """Left-padded, with a KV cache: on the model's copy for a bridge, and on a HookedTransformer itself.
 
     With `packed_tokens`, prompts run as prefix trees of that size, so rows with one steering share their common start.
+    Where `pads` is off, the prompts must be of one length.
     """
 
     _cache: Any
 
     def __init__(self, lm: ModelAdapter, packed_tokens: int = 0) -> None:
         self._lm, self._regime, self._packed_tokens = lm, Rotary.of(lm).regime, packed_tokens
-        self._copy = ModelCopy(lm, step_attention.NAME) if lm.hugging_face else None
+        self._copy, model = None, lm.hugging_face
+        if model:
+            self._copy = ModelCopy(lm, step_attention.NAME if can_share_rows(lm) else own_attention(model))
+        self.pads = not model or pads_exactly(model)
+        self.own_cache = bool(model) and only_attends(model)  # ours holds keys and values, and no recurrent state
 
     def start(self, prompts: Prompts, offsets: Offsets, steerings: Sequence[int]) -> Float[Tensor, "row vocab"]:
         """`steerings` has one number for all rows that are steered alike."""
@@ -79,7 +86,7 @@ class CachedStepper:
                 cache.update(layer.keys[:, :, stretch[:-1]], layer.values[:, :, stretch[:-1]], i)
             return cache
 
-        plain = ModelCopy(self._lm, "sdpa")
+        plain = ModelCopy(self._lm, own_attention(self._lm.hugging_face))
         expected = plain.logits(
             input_ids=self._tokens[:, -1:], past_key_values=filled(DynamicCache(config=plain.model.config))
         )
@@ -109,8 +116,9 @@ class CachedStepper:
         return torch.cat(logits)[torch.tensor(list(paths), device=logits[0].device).argsort()]
 
     def _fill_cache(self, offsets: Offsets) -> Float[Tensor, "row vocab"]:
-        self._cache = growing_cache()
-        if self._copy is None:
+        if self._copy is not None:
+            self._cache = growing_cache() if self.own_cache else DynamicCache(config=self._copy.model.config)
+        else:
             from transformer_lens import TransformerLensKeyValueCache
 
             config = self._lm.model.cfg
@@ -123,19 +131,21 @@ class CachedStepper:
         if self._copy is None:
             with model_hooks(self._lm, hooks):
                 return self._lm.model(tokens, attention_mask=mask[:, new], past_kv_cache=self._cache)[:, -1]
-        with self._copy.hooked(hooks):
+        last = torch.full((1,), n_new - 1, device=tokens.device)
+        with self._copy.hooked(hooks), self._copy.logits_at(last, len(tokens)):
             return self._copy.logits(
                 input_ids=tokens,
                 attention_mask=mask,
                 position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, new],
                 past_key_values=self._cache,
                 use_cache=True,
-                logits_to_keep=1,
             )[:, -1]
 
 
 class PlainStepper:
     """No cache and no mask: each step is a whole pass through the model's own forward."""
+
+    pads = True
 
     def __init__(self, lm: ModelAdapter) -> None:
         self._lm = lm

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from isv_lens.core import storage
 from isv_lens.core.errors import InputError
-from isv_lens.core.interventions import Intervention, stack_edits
+from isv_lens.core.interventions import Intervention, padded, stack_edits
 from isv_lens.core.notebook import card
 from isv_lens.core.operators import Operator
 from isv_lens.core.provenance import ModelInfo, Provenance
@@ -132,7 +132,7 @@ class Bundle(Sequence[Hook]):
         shape = next(part.shape for part in self.parts if isinstance(part, Steer))
         offsets = torch.zeros(shape.size)
         for point, edits in stack_edits([self.interventions], shape).items():
-            (offsets[point.layer],) = edits.popitem()[1]
+            (offsets[point.layer],) = padded(edits.popitem()[1], *shape.size[1:])
         return offsets
 
     def check_model(self, lm: ModelAdapter, transfer: bool = False) -> None:
@@ -174,7 +174,8 @@ class Bundle(Sequence[Hook]):
                 placed = {"head": item.site, "coefficient": item.coefficient, "positions": item.positions}
                 items.append(placed | {"operator": operator})
                 arrays |= held
-            arrays[f"vectors.{i}"] = torch.stack([item.tensor for item in part.interventions]).numpy(force=True)
+            vectors = [padded(item.tensor, part.shape.d_head) for item in part.interventions]
+            arrays[f"vectors.{i}"] = torch.stack(vectors).numpy(force=True)
             source = {
                 "provenance": part.provenance.model_dump(),
                 "shape": part.shape,
@@ -187,10 +188,11 @@ class Bundle(Sequence[Hook]):
     def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "Bundle":
         parts = []
         for i, part in enumerate(record["parts"]):
-            shape, items = Shape(*part["shape"]), []
+            shape, items = Shape.from_json(part["shape"]), []
             for item, vector in zip(part["interventions"], torch.from_numpy(arrays[f"vectors.{i}"]), strict=True):
                 site, operator = SITES[shape.kind](*item["head"]), Operator.from_stored(item["operator"], arrays)
-                items.append(Intervention(site, vector, item["coefficient"], item["positions"], operator))
+                own = vector[: shape.width(site)]
+                items.append(Intervention(site, own, item["coefficient"], item["positions"], operator))
             parts.append(Steer(Provenance(**part["provenance"]), shape, None, tuple(items), part["settings"]))
         return Bundle(parts)
 

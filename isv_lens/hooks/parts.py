@@ -22,7 +22,7 @@ from isv_lens.core.interventions import (
     stack_edits,
 )
 from isv_lens.core.provenance import ModelInfo, Provenance
-from isv_lens.core.sites import Shape, Site
+from isv_lens.core.sites import Point, Shape, Site
 
 Hook = tuple[Any, Callable[..., Any]]  # a name or a filter on names, and the function
 RoleSource = Callable[[int, int], Int[Tensor, "batch pos"]]  # from the batch size and length of a pass
@@ -43,11 +43,16 @@ class Part:
         if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2 and mask.any(1).all()):
             raise InputError("attention_mask must be a [batch, position] tensor with a real token in every row.")
 
-    def _check(self, z: Tensor) -> None:
-        if z.shape[2:] != self.shape.size[1:]:
+    def _hook(self, verb: str, point: Point, function: Callable[[Tensor], Tensor | None]) -> Hook:
+        checked = partial(self._checked, point.layer, function)
+        return point.name, _Named(f"{verb} layer {point.layer}", checked, self.shape.columns(point))
+
+    def _checked(self, layer: int, function: Callable[[Tensor], Tensor | None], z: Tensor) -> Tensor | None:
+        if z.shape[2:] != self.shape.at(layer):
             raise MismatchError(
                 f"These vectors are for a model with {self.shape}, but the activation has the shape {tuple(z.shape)}."
             )
+        return function(z)
 
     def _roles(self, z: Tensor, watch: RoleSource | None, may_extend: bool) -> Int[Tensor, "batch pos"] | None:
         batch, length = z.shape[:2]
@@ -79,12 +84,11 @@ class Steer(Part):
     def hooks(self, watch: RoleSource | None) -> list[Hook]:
         """One hook for each layer, however many of its heads are steered."""
         return [
-            (point.name, _Named(f"steer layer {point.layer}", partial(self._edit, watch, edits)))
+            self._hook("steer", point, partial(self._edit, watch, edits))
             for point, edits in stack_edits([self.interventions], self.shape).items()
         ]
 
     def _edit(self, watch: RoleSource | None, edits: Edits, z: Tensor) -> Tensor:
-        self._check(z)
         roles = None
         for step, tensor in edits.items():
             if tensor.device != z.device:  # once, not in every pass
@@ -122,14 +126,13 @@ class Recorder(Part):
 
     def hooks(self, watch: RoleSource | None) -> list[Hook]:
         return [
-            (point.name, _Named(f"record layer {point.layer}", partial(self._record, watch, point.layer)))
+            self._hook("record", point, partial(self._record, watch, point.layer))
             for point in sorted({site.point for site in self.readout.sites})
         ]
 
     def _record(self, watch: RoleSource | None, layer: int, z: Tensor) -> None:
         if any(seen.layer >= layer for seen in self._latest):  # a new pass has begun
             self._latest.clear()
-        self._check(z)
         z = z.detach() if self.detach else z
         if not self.every_token:
             roles = self._roles(z, watch, may_extend=False)
@@ -138,7 +141,8 @@ class Recorder(Part):
             z = z[:, -1] if roles is None else z[torch.arange(len(z)), last_real(roles).to(z.device)]
         columns = {site: i for i, site in enumerate(self.readout.sites) if site.layer == layer}
         assert self.readout.directions is not None
-        z, directions = z[..., [site.head for site in columns], :], self.readout.directions[list(columns.values())]
+        z = z[..., [site.head for site in columns], :]
+        directions = self.readout.directions[list(columns.values()), : z.shape[-1]]
         self._latest.update(zip(columns, inner_products(z, directions).unbind(-1), strict=True))
 
     def __str__(self) -> str:
@@ -152,9 +156,10 @@ class _Named:
 
     name: str
     function: Callable[[Tensor], Tensor | None]
+    columns: int
 
     def __call__(self, z: Tensor, hook: Any = None) -> Tensor | None:
-        return on_grid(self.function, z)
+        return on_grid(self.function, z, self.columns)
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

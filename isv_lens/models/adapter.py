@@ -16,6 +16,7 @@ from isv_lens.core.provenance import ModelInfo, Provenance, digest
 from isv_lens.core.sites import Kind, Point, Shape
 from isv_lens.models import checksums, identity
 from isv_lens.models.bridge import check_bridge, is_a, is_bridge
+from isv_lens.models.layers import shape_of
 from isv_lens.models.loading import is_hugging_face, load_model, origin_of
 from isv_lens.models.locations import absolute, remember
 from isv_lens.models.user_hooks import hooked_modules
@@ -41,14 +42,12 @@ class ModelAdapter:
             )
         if getattr(model.cfg, "attention_dir", "causal") != "causal":
             raise ModelError(f"{model.cfg.model_name} attends in both directions; isv-lens needs a decoder.")
-        points = model.hook_dict
-        for layer in range(model.cfg.n_layers):
-            if Point(layer).name not in points:
-                raise ModelError(
-                    f"{model.cfg.model_name} has no attention heads with a hook_z in layer {layer}, "
-                    "and isv-lens needs them in every layer."
-                )
-        return cls(model)
+        lm = cls(model)
+        if not lm.shape.n_sites:
+            raise ModelError(
+                f"TransformerLens gives {model.cfg.model_name} no hook_z, and isv-lens needs it to reach the heads."
+            )
+        return lm
 
     @property
     def hugging_face(self) -> Any:
@@ -61,9 +60,9 @@ class ModelAdapter:
             raise ModelError("The model has no tokenizer, and isv-lens needs one to read text.")
         return self.model.tokenizer
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
-        return Shape(self.model.cfg.n_layers, self.model.cfg.n_heads, self.model.cfg.d_head)
+        return shape_of(self.model)
 
     def grid(self, kind: Kind) -> Shape:
         """The shape of one kind of site."""

@@ -11,6 +11,9 @@ from torch import nn
 from isv_lens.core.errors import ModelError, first_line
 from isv_lens.models.quantized import check_quantized
 
+# TransformerLens lists this decoder only inside its multimodal model. It has the other's modules, or fewer.
+_BUILT_LIKE = {"Gemma4UnifiedForCausalLM": "Gemma4ForCausalLM"}
+
 
 def bridge_is_sound() -> bool:
     return Version(version("transformer-lens")).release >= (4, 5)
@@ -48,7 +51,7 @@ def check_decoder(config: Any, name: str) -> None:
         reason = "an encoder"
     elif not getattr(text, "num_attention_heads", None):
         reason = "a model without attention heads"
-    elif getattr(text, "use_bidirectional_attention", False) is True:
+    elif getattr(text, "use_bidirectional_attention", False) in (True, "all"):
         reason = "a model that attends in both directions"
     else:
         return
@@ -63,7 +66,11 @@ def build_bridge(model: Any, tokenizer: Any, name: str) -> Any:
         # The bridge's attention adds the mask to its scores, as eager attention does.
         model.set_attn_implementation("eager")
         return build_bridge_from_module(
-            model, type(model).__name__, hf_config=model.config, tokenizer=tokenizer, model_name=name
+            model,
+            _BUILT_LIKE.get(type(model).__name__, type(model).__name__),
+            hf_config=model.config,
+            tokenizer=tokenizer,
+            model_name=name,
         )
     except (ValueError, NotImplementedError) as error:
         raise ModelError(f"TransformerLens cannot wrap {name}: {first_line(error)}") from error

@@ -19,11 +19,11 @@ from isv_lens.models.devices import free_memory
 from isv_lens.models.hooked import build_hooked_transformer
 from isv_lens.models.identity import end_tokens
 from isv_lens.models.locations import absolute
-from isv_lens.models.planning import Plan, Quantize, hub_errors, plan_model
+from isv_lens.models.planning import TEXT_ONLY, Plan, Quantize, hub_errors, plan_model
 from isv_lens.models.quantized import check_quantized, prepare_quantized
 from isv_lens.models.user_hooks import check_unhooked
 
-# Multimodal Gemma 3 keeps its language model under one of these names, by the age of the checkpoint.
+# Multimodal Gemma keeps its language model under one of these names, by the age of the checkpoint.
 _GEMMA_TEXT_KEYS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 # The parts for other modalities and heads, and the buffers that old checkpoints stored.
 _UNUSED = re.compile(
@@ -147,7 +147,7 @@ def _load_weights(plan: Plan) -> Any:
     options: dict[str, Any] = {"device_map": plan.device}
     if plan.device == "auto":  # no CPU among them, so nothing is offloaded
         options["max_memory"] = {i: int(free_memory(f"cuda:{i}")) for i in range(torch.cuda.device_count())}
-    if plan.config.model_type == "gemma3_text":
+    if plan.config.model_type.removesuffix("_text") in TEXT_ONLY:
         options["key_mapping"] = _GEMMA_TEXT_KEYS
     if plan.quantize:
         require_extra("bitsandbytes", "quantize")

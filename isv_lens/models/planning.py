@@ -17,6 +17,7 @@ from isv_lens.core.errors import InputError, ModelError, check_option, first_lin
 from isv_lens.core.sites import Kind, Shape
 from isv_lens.models.bridge import check_decoder
 from isv_lens.models.devices import best_device, check_device, free_memory
+from isv_lens.models.layers import planned_shape
 
 ALIASES = {
     "gemma-3-12b": "google/gemma-3-12b-it",
@@ -27,6 +28,7 @@ ALIASES = {
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "gpt2": "openai-community/gpt2",
 }
+TEXT_ONLY = ("gemma3", "gemma4", "gemma4_unified")  # their towers for vision and sound are never loaded
 Quantize = Literal["8bit", "4bit"]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -50,9 +52,7 @@ class Plan:
 
     @property
     def shape(self) -> Shape:
-        text = self.config.get_text_config()
-        d_head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        return Shape(text.num_hidden_layers, text.num_attention_heads, d_head)
+        return planned_shape(self.config.get_text_config())
 
     @property
     def needed_bytes(self) -> float:
@@ -94,7 +94,7 @@ def plan_model(
     stored = getattr(config, "quantization_config", None)
     if stored and quantize:
         raise InputError(f"{source} is quantised already; leave --quantize out.")
-    if config.model_type == "gemma3":  # the vision tower is never loaded
+    if config.model_type in TEXT_ONLY:
         config = config.get_text_config()
         if stored:
             config.quantization_config = stored

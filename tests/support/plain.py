@@ -8,17 +8,21 @@ import torch
 import transformers as hf
 from sklearn.metrics import roc_auc_score
 
+_PROJECTION = re.compile(r"\.(\d+)\.[a-z_.]*(attn|attention)\.(o_proj|c_proj|out_proj|dense|Wo)$")
+
 
 class Plain:
     def __init__(self, folder, dtype=torch.float32):
         self.model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
         self.tokenizer = hf.AutoTokenizer.from_pretrained(folder)
-        self.n_heads = self.model.config.get_text_config().num_attention_heads
-        self.projections = [
-            module
+        config = self.model.config.get_text_config()
+        self.n_layers, self.n_heads = config.num_hidden_layers, config.num_attention_heads
+        self.counts = getattr(config, "num_attention_heads_per_layer", None) or [self.n_heads] * self.n_layers
+        self.projections = {  # by layer, for those that have softmax attention
+            int(match[1]): module
             for name, module in self.model.named_modules()
-            if re.search(r"(attn|attention)\.(o_proj|c_proj|out_proj|dense)$", name) and "vision" not in name
-        ]
+            if (match := _PROJECTION.search(name)) and not re.search("vision|audio|linear_attn", name)
+        }
 
     def ids(self, question, answer=""):
         encode = lambda text: self.tokenizer.encode(text, add_special_tokens=False)  # noqa: E731
@@ -33,22 +37,28 @@ class Plain:
         return [*prompt["input_ids"], *encode(answer)]
 
     def run(self, ids, offsets=None, where=slice(None)):
-        """The heads' outputs [layer, position, head, d_head] and the logits, with offsets[layer, head] added."""
-        seen = []
+        """The heads' outputs [layer, position, head, d_head] and the logits, with offsets[layer, head] added.
+
+        Zeros stand where a layer has no head, or a narrower one.
+        """
+        seen = {}
 
         def hook(layer, z):
-            z = z.clone().unflatten(-1, (self.n_heads, -1))
+            z = z.clone().unflatten(-1, (self.counts[layer], -1))
             for (at, head), offset in (offsets or {}).items():
                 if at == layer:
-                    z[0, where, head] += offset.to(z.dtype)
-            seen.append(z[0])
+                    z[0, where, head] += offset[: z.shape[3]].to(z.dtype)
+            seen[layer] = z[0]
             return z.flatten(-2)
 
         with ExitStack() as stack, torch.no_grad():
-            for layer, module in enumerate(self.projections):
+            for layer, module in self.projections.items():
                 stack.enter_context(module.register_forward_pre_hook(lambda _, args, layer=layer: hook(layer, args[0])))
             logits = self.model(torch.tensor([ids]), use_cache=False).logits[0]
-        return torch.stack(seen).double(), logits
+        heads = torch.zeros(self.n_layers, *np.max([z.shape for z in seen.values()], axis=0), dtype=torch.float64)
+        for layer, z in seen.items():
+            heads[layer, :, : z.shape[1], : z.shape[2]] = z
+        return heads, logits
 
     def wide(self, ids, kind, edits=None):
         """The MLP outputs or the residual stream [layer, position, width], and all else that `run` gives."""

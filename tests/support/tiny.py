@@ -77,6 +77,47 @@ def gpt2():
     )
 
 
+def gemma4_text(kind=None, **changes):
+    """As E2B and E4B: wide heads in the global layers, an embedding for each layer, and shared keys and values."""
+    options = SIZES | _LOCAL | {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 30.0}
+    options |= {"num_hidden_layers": 6, "layer_types": _LOCAL["layer_types"][:2] * 3, "num_kv_shared_layers": 2}
+    options |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB}
+    return (kind or hf.Gemma4TextConfig)(**options | changes)
+
+
+def gemma4():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "patch_size": 4, "position_embedding_size": 8}
+    return hf.Gemma4Config(text_config=gemma4_text(), vision_config=hf.Gemma4VisionConfig(**vision))
+
+
+def gemma4_moe():
+    """As 26B-A4B: experts beside the MLP, and global layers whose keys are also their values."""
+    # Every expert is chosen, since a change of choice is a jump that no gradient has.
+    experts = {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 16}
+    plain = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    return gemma4_text(**experts, **plain, attention_k_eq_v=True, num_global_key_value_heads=1)
+
+
+DELTA_NET = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+DELTA_NET |= {"linear_num_value_heads": 4, "num_hidden_layers": 6}
+DELTA_NET |= {"layer_types": ["linear_attention", "full_attention"] * 3}
+
+
+def qwen3_5():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    return hf.Qwen3_5TextConfig(**SIZES | DELTA_NET, head_dim=16, rope_parameters=rope)
+
+
+def gpt_oss():
+    return hf.GptOssConfig(**SIZES | _LOCAL, head_dim=8, num_local_experts=3, num_experts_per_tok=2)
+
+
+def granite():
+    scales = {"embedding_multiplier": 1.5, "attention_multiplier": 0.2, "logits_scaling": 2.0}
+    return hf.GraniteConfig(**SIZES, **scales, residual_multiplier=0.6)
+
+
 # For each: its config, its chat template, and its tokenizer's BOS.
 ARCHITECTURES = {
     "llama": (lambda: hf.LlamaConfig(**SIZES), "gemma", "<bos>"),
@@ -86,6 +127,12 @@ ARCHITECTURES = {
     "qwen3": (lambda: hf.Qwen3Config(**SIZES, head_dim=16), "thinking", None),
     "olmo3": (olmo, "chatml", "<eos>"),
     "gpt2": (gpt2, None, "<eos>"),
+    # These need the bridge.
+    "gemma4": (gemma4, "gemma", "<bos>"),
+    "gemma4-moe": (gemma4_moe, "gemma", "<bos>"),
+    "qwen3.5": (qwen3_5, "thinking", None),
+    "gpt-oss": (gpt_oss, "chatml", None),
+    "granite": (granite, "chatml", None),
 }
 
 
@@ -129,6 +176,12 @@ def random_model(config, seed=0):
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * (0.12 if weight.ndim > 1 else 0.1))
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):  # Gemma 4 scales the stream after each layer
+                buffer.uniform_(0.6, 1.0)
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):  # or a recurrent layer would forget a token at once
+                weight.uniform_(-4, -1)
     return model.eval()
 
 

@@ -83,7 +83,7 @@ def head_changes(first: Heads, second: Heads, min_auc: float) -> pd.DataFrame:
     frame = first.frame.merge(
         second.frame.rename(columns=lambda name: name if name in Site._fields else f"other_{name}")
     )
-    mu, other_mu = (side.mu.double().flatten(0, 1) for side in (first, second))
+    mu, other_mu = (side.mu.double()[frame["layer"].tolist(), frame["head"].tolist()] for side in (first, second))
     sides = zip(frame["verdict"], frame["other_verdict"], strict=True)
     opposite = pd.Series([set(verdicts) == {"inverted", "regular"} for verdicts in sides])
     sizeable = frame[["spoof", "other_spoof"]].abs().min(axis=1) >= MIN_FLIP

@@ -8,6 +8,7 @@ import pandas as pd
 
 from isv_lens.analyses.explain.config import N_INVERTED, ExplainOptions
 from isv_lens.analyses.explain.metrics import MetricName, Sample
+from isv_lens.analyses.explain.readers import check_readers
 from isv_lens.analyses.explain.result import COLUMNS, ExplainSettings, Explanation
 from isv_lens.analyses.explain.tracer import N_RANDOM, Tracer
 from isv_lens.analyses.options import EngineOptions
@@ -67,6 +68,7 @@ class Explainer:
     ) -> None:
         self._engine, self._given = EngineOptions.take(options), ExplainOptions(**options)
         lm, given, source = ModelAdapter.of(model), self._given, vectors.provenance
+        check_readers(lm)
         lm.check_owns(source, vectors.shape, transfer)
         if not isinstance(concept, Concept):
             raise InputError(f"Expected a concept, as load_concept gives; got {type(concept).__name__}.")

@@ -46,9 +46,12 @@ class Explain(ExplainOptions, OnHeads):
 
     def compute(self, job: "Job") -> "Explanation":
         from isv_lens.analyses.explain.compute import Explainer
+        from isv_lens.analyses.explain.readers import check_readers
         from isv_lens.analyses.explain.result import Explanation
         from isv_lens.analyses.spoof.result import SpoofScores
+        from isv_lens.models.adapter import ModelAdapter
 
+        check_readers(ModelAdapter.of(job.model))  # before any head is scored
         vectors, scores = self.fit(job), job.stored(SpoofScores)
         options: dict[str, Any] = self.model_dump(include=set(ExplainOptions.model_fields))
         if scores is None:

@@ -6,8 +6,10 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from isv_lens.core.errors import ModelError
 from isv_lens.core.sites import Head, Mlp, Point, Site
 from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.layers import only_attends
 
 ATTENTION: tuple[Literal["q", "k", "v"], ...] = ("q", "k", "v")
 
@@ -34,6 +36,14 @@ class Reader(NamedTuple):
         name = "logits" if self.kind == "resid" else str(self.site)
         route, head = (self.kind, self.head) if self.kind in ATTENTION else ("", -1)
         return {"reader": name, "route": route, "reader_layer": self.layer, "reader_head": head}
+
+
+def check_readers(lm: ModelAdapter) -> None:
+    """A slope is split among heads and MLPs alone, so nothing else may read the stream."""
+    if lm.hugging_face and not only_attends(lm.hugging_face):
+        raise ModelError("This model cannot be explained: it has layers that are not plain softmax attention.")
+    if lm.shape.layers or Point(0, "q").name not in lm.model.hook_dict:
+        raise ModelError("This model has no separate inputs for its readers, so it cannot be explained.")
 
 
 def readers_after(lm: ModelAdapter, site: Site, last_attention: int | None) -> list[Reader]:

@@ -140,7 +140,7 @@ class Race:
             elif head in self.controls:
                 self.controls[head].keep_to(sweep.curve.grid.tolist())
             else:
-                direction = random_direction(head, self.vectors.mu[head], self.settings.seed)
+                direction = random_direction(head, self.vectors.vector(head), self.settings.seed)
                 self.controls[head] = self._sweep(Intervention(head, direction, 1), sweep.curve.grid.tolist())
         self._finish(self.controls, "random direction")
 

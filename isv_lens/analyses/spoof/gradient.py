@@ -38,9 +38,10 @@ class Reading(NamedTuple):
     mu: Float[Tensor, "layer head d_head"]
     weights: Float[np.ndarray, "*question head"]
 
-    def of(self, z: Float[Tensor, "question layer head d_head"], first_layer: int, questions: list[int]) -> Tensor:
+    def of(self, z: Float[Tensor, "question layer head d_head"], read: list[int], questions: list[int]) -> Tensor:
+        """`z` holds the layers in `read`."""
         layers, columns = grid_index(self.baseline.heads)
-        s = inner_products(z[:, [layer - first_layer for layer in layers], columns], self.mu[layers, columns])
+        s = inner_products(z[:, [read.index(layer) for layer in layers], columns], self.mu[layers, columns])
         return (s * s.new_tensor(self.weights[questions] if self.weights.ndim == 2 else self.weights)).sum()
 
 
@@ -61,14 +62,15 @@ def reading_slopes(
     last = max((head.layer for reading in readings for head in reading.baseline.heads), default=first)
     if last == first:
         return np.full((2, len(readings), len(runner.texts), len(heads)), np.nan)
-    read, directions = [Point(layer) for layer in range(first, last + 1)], directions.to(runner.lm.device)
+    layers = [layer for layer in runner.lm.shape.occupied if first <= layer <= last]
+    read, directions = list(map(Point, layers)), directions.to(runner.lm.device)
 
     def work(step: Pass) -> Float[Tensor, "part_reading text head"]:
         batch = step.batch
 
         def metric(output: Output) -> list[Float[Tensor, ""]]:
             z = torch.stack([output.reads[point][0] for point in read], dim=1)
-            return [reading.of(z, first, batch.texts) for reading in readings]
+            return [reading.of(z, layers, batch.texts) for reading in readings]
 
         reads = dict.fromkeys(read, step.pick(batch.index([path[-1] for path in batch.paths])))
         output = step.run(reads=reads, metric=metric, wrt=_points(heads))

@@ -208,7 +208,7 @@ class SpoofScores(Result):
     @classmethod
     def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "SpoofScores":
         settings, provenance = ScoreSettings(**record["settings"]), Provenance(**record["provenance"])
-        shape, responses = Shape(*record["shape"]), []
+        shape, responses = Shape.from_json(record["shape"]), []
         for item in record["heads"]:
             head = SITES[shape.kind](*item.pop("head"))
             item |= {name: math.nan for name in _NUMBERS if item.get(name) is None}

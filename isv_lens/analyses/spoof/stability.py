@@ -45,6 +45,7 @@ def steered_refits(
         # An asymmetric set gives alpha 0 a weight too. With it they sum to zero, and the unsteered reading cancels.
         every = weights | {0.0: -total} if abs(total := sum(weights.values())) > 1e-12 else weights
         readout = Readout(downstream, directions=readers[grid_index(downstream)])
-        values = runner.read(readout, [[Intervention(head, steered[head], alpha)] for alpha in every]).double().numpy()
+        vector = steered[head][: runner.lm.grid(head.kind).width(head)]
+        values = runner.read(readout, [[Intervention(head, vector, alpha)] for alpha in every]).double().numpy()
         slope = np.einsum("a,aqh->h", list(every.values()), values) / len(runner.texts)
         yield float(spoof_score(representation_response(slope, baseline.deviation[columns])))

@@ -69,7 +69,9 @@ class Activations:
 
     def sides(self) -> Iterator[tuple[Float[np.ndarray, "positive width"], Float[np.ndarray, "negative width"]]]:
         """Both sides of each site in turn. Unlike `stream`, this holds every example's activations on the host."""
-        z = torch.empty(len(self.texts), len(self.sites), self.lm.grid(self.source.site).d_head)
+        shape = self.lm.grid(self.source.site)
+        z = torch.empty(len(self.texts), len(self.sites), shape.d_head)
         for members, part in self.stream():
             z[members] = part.cpu()
-        return ((site[self.positive], site[~self.positive]) for site in z.numpy().swapaxes(0, 1))
+        by_site = (z.numpy()[:, i, : shape.width(site)] for i, site in enumerate(self.sites))
+        return ((own[self.positive], own[~self.positive]) for own in by_site)

@@ -82,10 +82,14 @@ def random_direction(site: Site, like: Float[Tensor, " width"], seed: int, strea
 def given_directions(direction: Any, shape: Shape) -> Float[Tensor, "layer head width"]:
     """A whole grid, or a mapping from sites to vectors with zero elsewhere."""
     if not isinstance(direction, Mapping):
-        return as_vector(direction, shape.size, "direction, unless it is a dict from sites to vectors,")
+        grid = as_vector(direction, shape.size, "direction, unless it is a dict from sites to vectors,")
+        for layer, (count, width) in enumerate(shape.layers):
+            if grid[layer, count:].any() or grid[layer, :, width:].any():
+                raise InputError(f"direction must be zero outside the heads; layer {layer} has {count}, {width} wide.")
+        return grid
     grid = torch.zeros(shape.size)
     for site, vector in zip(shape.heads(list(direction)), direction.values(), strict=True):
-        grid[site] = as_vector(vector, shape.size[2:], f"The direction for {site}")
+        grid[site][: shape.width(site)] = as_vector(vector, (shape.width(site),), f"The direction for {site}")
     return grid
 
 

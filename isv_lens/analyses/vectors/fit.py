@@ -1,6 +1,6 @@
 """Steering vectors (Eq. 2): mu = mean(positive representations) - mean(negative representations)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -15,10 +15,10 @@ from isv_lens.analyses.vectors.directions import Direction, Estimator
 from isv_lens.analyses.vectors.result import Vectors, stem_hashes
 from isv_lens.core import stats
 from isv_lens.core.errors import InputError, check_option
-from isv_lens.core.interventions import Read
+from isv_lens.core.interventions import Read, padded, to_grid
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.provenance import Provenance
-from isv_lens.core.sites import Kind
+from isv_lens.core.sites import Kind, grid_index
 from isv_lens.data import Concept, Example, Setting
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import TemplateArgs, with_defaults
@@ -118,12 +118,12 @@ def fit(
     seen = stem_hashes(row.stem for row in concept.train + concept.validation)
     for each, mu, projected in zip(sources, mus, projections, strict=True):
         shape = lm.grid(each.site)
-        mu, projected = mu.cpu().view(-1, *shape.size), projected.unflatten(-1, shape[:2])
-        refit_auc = torch.empty(len(mu) - 1, *shape[:2], dtype=torch.float64)
+        mu, sites = to_grid(mu.cpu(), shape), grid_index(shape.all_heads())
+        refit_auc = torch.full((len(mu) - 1, *shape[:2]), torch.nan, dtype=torch.float64)
         for i, refit in enumerate(projected[:, 1:].unbind(1)):
-            refit_auc[i] = torch.from_numpy(stats.auc(refit.numpy(), validation.positive))
-        fitted = mu[0].clone(), projected[:, 0].clone(), positive, mu[1:].clone(), refit_auc
-        readers = vectors = Vectors(*fitted, each, readers, seen)
+            refit_auc[i, *sites] = torch.from_numpy(stats.auc(refit.numpy(), validation.positive))
+        fitted = mu[0].clone(), to_grid(projected[:, 0], shape), positive, mu[1:].clone(), refit_auc
+        readers = vectors = Vectors(*fitted, each, readers, seen, shape.layers)
     return vectors
 
 
@@ -134,14 +134,20 @@ def _directions(
 
     The fit on all of train comes first. Only the mean difference has refits: running sums give them at no cost.
     """
+    shape = train.lm.grid(train.source.site)
+
+    def stacked(vectors: Iterable[Tensor]) -> Float[Tensor, "1 site width"]:
+        return torch.stack([padded(vector, shape.d_head) for vector in vectors])[None]
+
     if isinstance(direction, str) and direction in ("mean", "random"):
         mus = _mean_differences(train, [*before, train.source.site], advance)
         if direction == "random":
             draw = partial(directions.random_direction, seed=train.source.seed, stream=1)
-            mus[-1] = torch.stack(list(map(draw, train.sites, mus[-1][0].cpu())))[None]
+            means = zip(train.sites, mus[-1][0].cpu(), strict=True)
+            mus[-1] = stacked(draw(site, mu[: shape.width(site)]) for site, mu in means)
         return mus
-    vectors = direction.flatten(0, 1) if isinstance(direction, Tensor) else directions.estimate(direction, train)
-    given = torch.stack(list(vectors))[None]
+    sites = grid_index(train.sites)
+    given = stacked(direction[sites] if isinstance(direction, Tensor) else directions.estimate(direction, train))
     if not before:
         advance(len(train.texts))
         return [given]
@@ -153,7 +159,7 @@ def _mean_differences(
 ) -> list[Float[Tensor, "fit site width"]]:
     weights = torch.from_numpy(_mean_difference_weights(train.examples, train.source.seed))
     weights = weights.to(train.lm.device, torch.float32)
-    mus = [weights.new_zeros(len(weights), *train.lm.grid(kind).size).flatten(1, 2) for kind in kinds]
+    mus = [weights.new_zeros(len(weights), grid.n_sites, grid.d_head) for grid in map(train.lm.grid, kinds)]
     origins: list[Tensor] = []
     for members, activations in train.streams(kinds):
         # The weights sum to zero, so any origin will do. One near the data keeps fp32 from cancelling.

@@ -1,7 +1,7 @@
 """Every head's steering vector, and how well it detects the concept."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -50,6 +50,7 @@ class Vectors(Result):
     provenance: Provenance
     head_vectors: "Vectors | None" = None  # the readers, where those are not these vectors themselves
     seen: Int[Tensor, " stem"] = field(default_factory=lambda: stem_hashes([]))  # of train and validation
+    layers: tuple[tuple[int, int], ...] = ()  # as in `Shape`. Where there is no head, mu is 0 and the AUC is NaN
 
     @property
     def readers(self) -> "Vectors":
@@ -61,16 +62,31 @@ class Vectors(Result):
 
     @property
     def shape(self) -> Shape:
-        return Shape(*self.mu.shape, self.provenance.site)  # type: ignore[call-arg]
+        return Shape(*self.mu.shape, self.provenance.site, self.layers)  # type: ignore[call-arg]
 
     @cached_property
     def auc(self) -> Float[Tensor, "layer head"]:
         """The AUC of <r, mu> on validation."""
-        return torch.from_numpy(stats.auc(self.projections.numpy(), self.positive.numpy()))
+        return self._of_projections(stats.auc)
 
     @cached_property
     def d_prime(self) -> Float[Tensor, "layer head"]:
-        return torch.from_numpy(stats.d_prime(self.projections.numpy(), self.positive.numpy()))
+        return self._of_projections(stats.d_prime)
+
+    def _of_projections(self, statistic: Callable[..., np.ndarray]) -> Float[Tensor, "layer head"]:
+        values = torch.from_numpy(statistic(self.projections.numpy(), self.positive.numpy()))
+        for layer, (count, _) in enumerate(self.layers):
+            values[layer, count:] = torch.nan
+        return values
+
+    def _by_site(self, grid: Any) -> np.ndarray:
+        """In the order of `all_heads`."""
+        return np.asarray(grid)[grid_index(self.shape.all_heads())]
+
+    def vector(self, head: SiteLike) -> Float[Tensor, " width"]:
+        """A head's vector at its own width, which may be less than that of `mu`."""
+        site = self.shape.head(head)
+        return self.mu[site][: self.shape.width(site)]
 
     @cached_property
     def digest(self) -> str:
@@ -86,7 +102,7 @@ class Vectors(Result):
             raise InputError(f"A ranking needs a number for each head, in the shape {tuple(self.auc.shape)}.")
         if k < 1:
             raise InputError(f"The number of heads must be at least 1; got {k}.")
-        order = np.lexsort([-np.asarray(key).ravel() for key in (self.d_prime, self.auc, by) if key is not None])
+        order = np.lexsort([-self._by_site(key) for key in (self.d_prime, self.auc, by) if key is not None])
         heads, kept = self.shape.all_heads(), set(self.discriminative(min_auc))
         return tuple(heads[i] for i in order if heads[i] in kept)[:k]
 
@@ -95,7 +111,7 @@ class Vectors(Result):
         min_auc = self.provenance.min_auc if min_auc is None else min_auc
         if not 0 <= min_auc <= 1:
             raise InputError(f"An AUC threshold must lie between 0 and 1; got {min_auc}.")
-        return tuple(compress(self.shape.all_heads(), (self.auc >= min_auc).flatten().tolist()))
+        return tuple(compress(self.shape.all_heads(), self._by_site(self.auc) >= min_auc))
 
     def downstream_of(self, head: SiteLike, min_auc: float | None = None) -> tuple[Site, ...]:
         """The discriminative heads in strictly later layers."""
@@ -129,7 +145,7 @@ class Vectors(Result):
         if self.provenance.direction == "given" and not self.mu[head].any():
             raise InputError(f"{head.title} was given no direction.")
         # A copy, or pickling it for a worker would take the whole grid along.
-        return Intervention(head, self.mu[head].clone(), float(alpha), positions, as_operator(operator))
+        return Intervention(head, self.vector(head).clone(), float(alpha), positions, as_operator(operator))
 
     def readout(self, heads: tuple[Site, ...]) -> Readout:
         return Readout(heads, directions=self.mu[grid_index(heads)])
@@ -138,7 +154,7 @@ class Vectors(Result):
         """A row for each head."""
         columns = {"auc": self.auc, "d_prime": self.d_prime, "mu_norm": self.mu.norm(dim=-1)}
         frame = pd.DataFrame([site.columns for site in self.shape.all_heads()])
-        return frame.assign(**{name: values.flatten().numpy() for name, values in columns.items()})
+        return frame.assign(**{name: self._by_site(values) for name, values in columns.items()})
 
     def plot(self, head: SiteLike | None = None) -> "Figure":
         """The layer by head map of AUC, or the projections of the validation examples on one head's vector."""
@@ -170,7 +186,7 @@ class Vectors(Result):
 
     def _detection(self) -> Iterator[str]:
         (best,), source = self.top(1), self.provenance
-        detecting = share(len(self.discriminative()), self.auc.numel(), self.shape.noun, "detects", "detect")
+        detecting = share(len(self.discriminative()), self.shape.n_sites, self.shape.noun, "detects", "detect")
         yield f"{detecting} the concept with an AUC of at least {source.min_auc:g}."
         if (tied := int((self.auc == self.auc[best]).sum())) > 1:
             yield f"{tied} tie for the highest AUC, and are ranked by d'."
@@ -180,13 +196,15 @@ class Vectors(Result):
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         parts = {"": self} | ({_READERS: self.head_vectors} if self.head_vectors else {})
         arrays = {prefix + name: getattr(part, name).numpy() for prefix, part in parts.items() for name in _TENSORS}
+        arrays |= {f"{prefix}layers": np.array(part.layers) for prefix, part in parts.items() if part.layers}
         return self.provenance.model_dump(), arrays
 
     @classmethod
     def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "Vectors":
         def part(prefix: str, readers: Vectors | None = None, **changes: Any) -> Vectors:
             tensors = {name: torch.from_numpy(arrays[prefix + name]) for name in _TENSORS}
-            return cls(**tensors, provenance=Provenance(**record | changes), head_vectors=readers)
+            layers = tuple((int(count), int(width)) for count, width in arrays.get(f"{prefix}layers", ()))
+            return cls(**tensors, provenance=Provenance(**record | changes), head_vectors=readers, layers=layers)
 
         return part("", part(_READERS, site="head", direction="mean") if f"{_READERS}mu" in arrays else None)
 
