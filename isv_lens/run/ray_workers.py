@@ -17,6 +17,7 @@ import torch
 from isv_lens.core.errors import InputError, IsvLensError, MismatchError, ModelError, first_line
 from isv_lens.core.provenance import ModelInfo
 from isv_lens.models.adapter import Model, ModelAdapter
+from isv_lens.models.devices import check_device
 from isv_lens.models.loading import Origin, load_model, origin_of
 from isv_lens.run.cluster import Cluster, connect
 
@@ -32,11 +33,10 @@ class _Recipe:
 
     origin: Origin
     info: ModelInfo
-    device: str
 
-    def load(self) -> Model:
+    def load(self, device: str) -> Model:
         options: dict[str, Any] = {name: getattr(self.origin, name) for name in ("revision", "adapter", "quantize")}
-        model = load_model(self.origin.name, device=self.device, dtype=self.info.dtype, **options)
+        model = load_model(self.origin.name, device=device, dtype=self.info.dtype, **options)
         if differences := self.info.differences(ModelAdapter(model).info):
             raise MismatchError(
                 f"A worker loaded {self.origin.name}, which differs from this model in {differences[0]}."
@@ -45,15 +45,16 @@ class _Recipe:
 
 
 class _Worker:
-    def __init__(self, recipe: _Recipe | None, threads: int) -> None:
+    def __init__(self, recipe: _Recipe | None, device: str, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._recipe = recipe
+        self._recipe, self._device = recipe, device
         self._contexts: dict[int, Any] = {}
 
     @cached_property
     def _model(self) -> Model:
         """Not in `__init__`, where Ray would wrap a clear error in a traceback."""
-        return self._recipe and self._recipe.load()
+        check_device(self._device)  # Ray also deals out GPUs that torch cannot use
+        return self._recipe and self._recipe.load(self._device)
 
     def ready(self) -> bool:
         return self._model is not None
@@ -79,14 +80,14 @@ class RayWorkers:
         lm = None if model is None else ModelAdapter.of(model)
         if lm and origin_of(model).name is None:
             raise InputError("Workers load the model for themselves, so it must come from load_model with a name.")
-        recipe = lm and _Recipe(origin_of(model), lm.info, cluster.device)
+        recipe = lm and _Recipe(origin_of(model), lm.info)
         self._key: str | None = lm.cache_key if lm else None
         threads = max(1, math.floor(cluster.share("CPU")))
         resources = (
             {"num_cpus": 0, "num_gpus": cluster.share("GPU")} if cluster.on_gpu else {"num_cpus": cluster.share("CPU")}
         )
         kind = self._ray.remote(max_restarts=_RESTARTS, max_task_retries=-1, **resources)(_Worker)
-        self._actors = [kind.remote(recipe, threads) for _ in range(cluster.n_workers)]
+        self._actors = [kind.remote(recipe, cluster.device, threads) for _ in range(cluster.n_workers)]
         self._sent: WeakKeyDictionary[Any, tuple[int, Any]] = WeakKeyDictionary()
         self._names = itertools.count()
 
