@@ -91,6 +91,13 @@ def export(
     ] = "hooks",
     out: Annotated[Path | None, typer.Option(help="A new folder.", show_default="exports/<bundle>-<format>")] = None,
     scale: Scale = 1.0,
+    whole_model: Annotated[
+        bool,
+        typer.Option(
+            "--whole-model",
+            help="For weights: take the direction of `ablate --every-layer` out of all that writes to the stream.",
+        ),
+    ] = False,
 ) -> None:
     """Write a bundle for someone without isv-lens, and check that it reloads as the steered model.
 
@@ -104,11 +111,11 @@ def export(
     out = out or Path("exports", f"{bundle.name.removesuffix('.safetensors')}-{format}")
     # The seed of the vectors' own split, or the test rows would hold rows that they were fitted on.
     rows = concept_options.load_concept(steering.provenance.seed) if concept_options.names_concept else None
-    check_export(steering, out, format, rows)
+    check_export(steering, out, format, rows, whole_model=whole_model)
     loader = Loader.for_result(model, steering.model)
-    check_export(steering, out, format, rows, loader.plan)
+    check_export(steering, out, format, rows, loader.plan, whole_model)
     say(printable(f"Exporting {steering!r} as {format}"))
-    done = isv.export(loader.model, steering, out, format, concept=rows, **_per_pass(model))
+    done = isv.export(loader.model, steering, out, format, concept=rows, whole_model=whole_model, **_per_pass(model))
     typer.echo(printable("\n".join([*describe_effect(done.effect), describe_check(format, done.check)])))
     say(f"Wrote {done.path}")
 

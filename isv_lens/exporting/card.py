@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from isv_lens.core.display import estimate, printable
+from isv_lens.core.interventions import Intervention
 from isv_lens.core.provenance import ModelInfo, library_versions, without_paths
 from isv_lens.exporting.checking import Check
 from isv_lens.exporting.gguf_format import FILE
@@ -25,7 +26,7 @@ with steering.apply(model{mask}):
 ```
 
 It refuses a model of another shape, but cannot tell a fine-tune from the model above.""",
-    "weights": """Load this folder like any checkpoint. The steering is in its biases, and is always on.
+    "weights": """Load this folder like any checkpoint. The steering is in its weights, and is always on.
 The source model's licence applies.""",
     "gguf": f"""With a GGUF conversion of the model above:
 
@@ -40,10 +41,20 @@ _RELOADS = {
     "weights": "this folder as transformers loads it",
     "gguf": "the file, read back and added to a Hugging Face model where llama.cpp adds it,",
 }
+_WHOLE_MODEL = (
+    "The checkpoint goes further: that direction is projected out of every matrix that writes to the residual stream, "
+    "the embedding included. The effect and the check below are of this whole-model ablation."
+)
 
 
 def write_card(
-    format: str, model: ModelInfo, bundle: Bundle, effect: Effect, check: Check, cautions: Sequence[str]
+    format: str,
+    model: ModelInfo,
+    bundle: Bundle,
+    effect: Effect,
+    check: Check,
+    cautions: Sequence[str],
+    whole_model: bool,
 ) -> str:
     about = [f"- Model: {_code(model.name)}" + (f" at {_code(model.revision)}" if model.revision else "")]
     about += [f"- With the adapter {_code(model.adapter)}"] if model.adapter else []
@@ -55,8 +66,9 @@ def write_card(
         f"# Steering for {_code(model.name)}, as {format}",
         "\n".join(about),
         *(f"**Caution.** {caution}" for caution in cautions),
-        "## What is added",
+        "## What it does",
         *(_steering(part, model) for part in bundle.parts if isinstance(part, Steer)),
+        *[_WHOLE_MODEL] * whole_model,
         "## Measured effect",
         *describe_effect(effect),
         *map(_sample, effect.samples),
@@ -111,8 +123,14 @@ def _steering(part: Steer, model: ModelInfo) -> str:
     if "method" in settings:
         facts.append(f"{_code(settings['method'])} with alpha {settings['alpha'] * settings.get('scale', 1):g}")
     facts.append(f"at {'/'.join(sorted({item.positions for item in part.interventions}))} positions")
-    sites = ", ".join(f"{item.site} ({item.coefficient:+g})" for item in part.interventions)
-    return f"{', '.join(facts)}. Each site, counted from 0 (a head is layer.head), with its signed alpha:\n\n{sites}"
+    sites = ", ".join(f"{item.site} ({_action(item)})" for item in part.interventions)
+    legend = "Each site, counted from 0 (a head is layer.head), with its signed alpha or its operator"
+    return f"{', '.join(facts)}. {legend}:\n\n{sites}"
+
+
+def _action(item: Intervention) -> str:
+    actions = {"add": f"{item.coefficient:+g}", "ablate": "ablated", "clamp": f"clamped to {item.coefficient:g}"}
+    return actions[item.operator.name]
 
 
 def _sample(sample: Sample) -> str:

@@ -52,7 +52,8 @@ class Trial:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, lm: ModelAdapter, bundle: Bundle) -> "Trial":
+    def of(cls, lm: ModelAdapter, bundle: Bundle, further: Sequence[Hook] = ()) -> "Trial":
+        """`further` is what the export does beyond the bundle."""
         chat = Chat(lm, bundle.provenance.template_args)
         # Joined here, because `encode` refuses an answer inside an open thinking block.
         prompt = chat.encode(QUESTION).prompt
@@ -67,7 +68,7 @@ class Trial:
             return found
 
         masked = Bundle([replace(part, attention_mask=mask) for part in bundle.parts if isinstance(part, Steer)])
-        return cls(tokens, mask, logits(masked), logits([]), lm.dtype)
+        return cls(tokens, mask, logits([*masked, *further]), logits([]), lm.dtype)
 
     def check_prompt(self, ids: Int[Tensor, "1 prompt"]) -> None:
         if not torch.equal(ids, self.tokens[:, : self.prompt_mask.shape[1]]):

@@ -1,6 +1,9 @@
 """The effect that stands on the card: the ITI search's own, or one that is measured now."""
 
+import math
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from isv_lens.core import stats
 from isv_lens.core.errors import DataError
@@ -9,9 +12,9 @@ from isv_lens.data import Concept, Row, load_concept
 from isv_lens.data.concept import is_known
 from isv_lens.data.quiz import quiz_halves
 from isv_lens.hooks import Bundle
-from isv_lens.hooks.parts import Steer
+from isv_lens.hooks.parts import Hook, Steer
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.scoring import Likelihood, Task
+from isv_lens.scoring import Likelihood, Outcome, Task
 from isv_lens.scoring.damage import Damage
 from isv_lens.scoring.drift import drift
 from isv_lens.scoring.effect import Effect, Reading, first_samples
@@ -45,23 +48,36 @@ def check_concept(concept: Concept) -> None:
         raise DataError("The card's effect is a likelihood score, which needs both answers to every test question.")
 
 
-def measure_effect(lm: ModelAdapter, bundle: Bundle, concept: Concept | None, batch_tokens: int | None) -> Effect:
-    """Drift and capability, and with a concept the likelihood score and degraded answers on its test rows."""
+def measure_effect(
+    lm: ModelAdapter, bundle: Bundle, concept: Concept | None, batch_tokens: int | None, further: Sequence[Hook] = ()
+) -> Effect:
+    """Drift and capability, and with a concept the likelihood score and degraded answers on its test rows.
+
+    `further` is what the export does beyond the bundle. Such hooks act on every pass, so they leave out drift and
+    degraded answers, for which the unsteered model reads beside the steered.
+    """
     rows: tuple[Row, ...] = concept.test[:N_QUESTIONS] if concept and _can_score(concept) else ()
-    task, steerings = Task(lm, rows, bundle.provenance, batch_tokens), [(), bundle.interventions]
+    task, steering = Task(lm, rows, bundle.provenance, batch_tokens), bundle.interventions
     evaluator = Evaluator(task, Likelihood())
     damage = Damage(evaluator, rows, quiz_halves()[1])
-    capability = 1 - damage.lost(steerings[1:])[0].share if damage.known else None
-    effect = Effect(fingerprint=lm.info.fingerprint, drift=drift(task, steerings[1:])[0], capability=capability)
-    if not (concept and rows):
+    known = damage.known
+    before = (evaluator.outcomes([()])[0], evaluator.texts([()], N_GENERATED)[0]) if rows else None
+    with lm.model.hooks(fwd_hooks=list(further)):
+        evaluator = Evaluator(task, Likelihood()) if further else evaluator  # the first has cached unhooked work
+        capability = 1 - damage.lost([steering])[0].share if known else None
+        after = (evaluator.outcomes([steering])[0], evaluator.texts([steering], N_GENERATED)[0]) if rows else None
+    moved = math.nan if further else drift(task, [steering])[0]
+    effect = Effect(fingerprint=lm.info.fingerprint, drift=moved, capability=capability)
+    if not (concept and before and after):
         return effect
-    readings = {}
-    outcomes, texts = evaluator.outcomes(steerings), evaluator.texts(steerings, N_GENERATED)
-    for name, outcome, text in zip(("unsteered", "steered"), outcomes, texts, strict=True):
+
+    def reading(outcome: Outcome, text: dict[str, Any]) -> Reading:
         score, low, high = stats.mean_interval(outcome.values, [row.stem for row in rows])
-        readings[name] = Reading(score=score, ci_low=low, ci_high=high, degraded=text["share"])
-    scored = {"concept": concept.name, "scorer": "likelihood", "n_questions": len(rows), **readings}
-    return effect.model_copy(update=scored | {"samples": first_samples(*(text["samples"] for text in texts))})
+        return Reading(score=score, ci_low=low, ci_high=high, degraded=math.nan if further else text["share"])
+
+    scored = {"concept": concept.name, "scorer": "likelihood", "n_questions": len(rows)}
+    scored |= {"unsteered": reading(*before), "steered": reading(*after)}
+    return effect.model_copy(update=scored | {"samples": first_samples(before[1]["samples"], after[1]["samples"])})
 
 
 def _can_score(concept: Concept) -> bool:

@@ -8,21 +8,22 @@ import torch
 
 from isv_lens.core.errors import InputError, require_extra
 from isv_lens.exporting import steering
-from isv_lens.exporting.offsets import Offsets, check_everywhere
+from isv_lens.exporting.offsets import Edit, Offsets, fixed_offsets
 
 FILE = "control-vector.gguf"
 
 
-def check_gguf(offsets: Offsets) -> None:
+def gguf_offsets(edits: list[Edit]) -> Offsets:
+    offsets = fixed_offsets(edits, "A control vector")
     if any(place.kind == "head" for place in offsets):
         raise InputError(
             "A head's offset enters before its layer's MLP, and a control vector after it, so gguf cannot carry a "
             "head bundle. Use the hooks or weights format, or fit vectors on the residual stream (--site resid)."
         )
-    check_everywhere(offsets, "A control vector")
     if any(place.layer == 0 for place in offsets):
         raise InputError("llama.cpp has no control vector for layer 0. Steer a later layer, or use the hooks format.")
     require_extra("gguf", "gguf")
+    return offsets
 
 
 def write_gguf(folder: Path, offsets: Offsets, model_type: str, description: str) -> None:

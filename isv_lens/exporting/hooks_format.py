@@ -1,4 +1,4 @@
-"""The `hooks` format: the offsets, their settings, and a copy of `steering.py`."""
+"""The `hooks` format: the edits, their settings, and a copy of `steering.py`."""
 
 import json
 import runpy
@@ -10,21 +10,21 @@ from typing import Any
 from safetensors.torch import save
 from torch import nn
 
+from isv_lens.core.errors import ModelError
 from isv_lens.core.storage import FORMAT_VERSION
 from isv_lens.exporting import steering
-from isv_lens.exporting.offsets import Offsets, find_module, head_module
+from isv_lens.exporting.offsets import Edit, find_module, head_module
 
 
-def write_hooks(folder: Path, offsets: Offsets, plain: Any, template_args: dict[str, Any]) -> None:
-    blocks = steering.blocks_of(plain)
-    entries: list[dict[str, Any]] = [
-        {"name": ".".join(map(str, place)), "layer": place.layer, "positions": place.positions}
-        | _target(blocks[place.layer], place.kind)
-        for place in offsets
-    ]
+def write_hooks(folder: Path, edits: list[Edit], plain: Any, template_args: dict[str, Any]) -> None:
+    blocks, entries, tensors = steering.blocks_of(plain), [], {}
+    for i, edit in enumerate(edits):
+        name, (layer, _, positions) = ".".join(map(str, (i, *edit.place))), edit.place
+        entry = {"name": name, "action": edit.action, "layer": layer, "positions": positions}
+        entries.append(entry | _target(blocks[layer], edit))
+        tensors[name] = edit.tensor
     settings = {"format": FORMAT_VERSION, "shape": steering.shape_of(plain), "template_args": template_args}
-    (folder / "steering.json").write_text(json.dumps(settings | {"offsets": entries}, indent=1), encoding="utf-8")
-    tensors = {entry["name"]: offset for entry, offset in zip(entries, offsets.values(), strict=True)}
+    (folder / "steering.json").write_text(json.dumps(settings | {"edits": entries}, indent=1), encoding="utf-8")
     (folder / "steering.safetensors").write_bytes(save(tensors))
     shutil.copyfile(steering.__file__, folder / "steering.py")
 
@@ -34,9 +34,13 @@ def read_hooks(folder: Path) -> dict[str, Callable[..., Any]]:
     return runpy.run_path(str(folder / "steering.py"))
 
 
-def _target(block: nn.Module, kind: str) -> dict[str, Any]:
-    if kind == "head":
+def _target(block: nn.Module, edit: Edit) -> dict[str, Any]:
+    if edit.place.kind == "head":
         return {"module": head_module(block), "at": "input"}
-    # A block without an MLP module adds the MLP's output to the residual last, so its own output serves.
-    inner = find_module(block, ("post_feedforward_layernorm", "mlp")) if kind == "mlp" else None
+    if edit.place.kind == "resid":
+        return {"module": "", "at": "output"}
+    # A block without an MLP module adds the MLP's output to the residual last, so an offset can go on its own output.
+    inner = find_module(block, ("post_feedforward_layernorm", "post_mlp_layernorm", "mlp"))
+    if not inner and edit.action != "add":
+        raise ModelError(f"Cannot export 'ablate' or 'clamp' on the MLP: {type(block).__name__} has no MLP module.")
     return {"module": inner or "", "at": "output"}

@@ -1,13 +1,12 @@
-"""A bundle as what every format needs: one vector for each place in a Hugging Face block."""
+"""A bundle as what the formats need: edits at places in Hugging Face blocks, and their sums if they only add."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from isv_lens.core.errors import InputError, ModelError
-from isv_lens.core.interventions import Positions
+from isv_lens.core.interventions import Positions, stack_edits
 from isv_lens.core.sites import Kind
 from isv_lens.hooks import Bundle
 
@@ -30,35 +29,58 @@ class Place(NamedTuple):
     positions: Positions
 
 
+class Edit(NamedTuple):
+    """Add each head's row to its output, or project that row out of it. A clamp is one of each."""
+
+    place: Place
+    action: Literal["add", "ablate"]
+    tensor: Float[Tensor, "head width"]  # rows to ablate have length one, or zero
+
+
 Offsets = dict[Place, Float[Tensor, " width"]]  # a layer's heads lie side by side
 
 
-def offsets_of(bundle: Bundle) -> Offsets:
-    """The sum of what the bundle adds at each place. Anything but additive steering is refused."""
+def edits_of(bundle: Bundle) -> list[Edit]:
+    """In the order in which they are made at each place."""
     if not isinstance(bundle, Bundle):
         raise InputError(f"export takes a bundle, as iti or load_bundle gives; got {type(bundle).__name__}.")
-    offsets: Offsets = {}
+    edits = []
     for part in bundle.only_steering("be exported"):
-        for item in part.interventions:
-            if not item.adds:
-                raise InputError(
-                    f"This bundle uses the operator {item.operator.name!r}, whose effect depends on the activation. "
-                    "Every export format holds fixed offsets, so only additive steering can be exported."
-                )
-            place = Place(item.site.layer, item.site.kind, item.positions)
-            total = offsets.setdefault(place, torch.zeros(part.shape.n_heads * part.shape.d_head))
-            total.view(part.shape.size[1:])[item.site.head] += item.coefficient * item.tensor.detach().float().cpu()
-    if not any(offset.any() for offset in offsets.values()):
+        for point, steps in stack_edits([part.interventions], part.shape).items():
+            for (_, positions, action), tensor in steps.items():
+                if not isinstance(action, str):
+                    raise InputError(
+                        f"This bundle uses the operator {action.operator.name!r}, whose code no export carries. "
+                        "Only add, ablate and clamp can be exported."
+                    )
+                place = Place(point.layer, part.shape.kind, positions)
+                edits.append(Edit(place, action, tensor[0].detach().float().cpu()))
+    if all(edit.action == "add" for edit in edits) and not _sums(edits):
         raise InputError("This bundle adds nothing to the model, so there is nothing to export.")
-    return {place: offset for place, offset in sorted(offsets.items()) if offset.any()}
+    return edits
 
 
-def check_everywhere(offsets: Offsets, carrier: str) -> None:
+def fixed_offsets(edits: list[Edit], carrier: str) -> Offsets:
+    """For a `carrier` that adds the same to every token."""
+    if any(edit.action != "add" for edit in edits):
+        raise InputError(
+            f"{carrier} is a fixed offset, and what 'ablate' and 'clamp' do depends on the activation. "
+            "Use the hooks format."
+        )
+    offsets = _sums(edits)
     if others := {place.positions for place in offsets} - {"all"}:
         raise InputError(
             f"{carrier} acts on every token, and this bundle steers only {min(others)!r} positions. "
             "Use the hooks format."
         )
+    return offsets
+
+
+def _sums(edits: list[Edit]) -> Offsets:
+    sums: Offsets = {}
+    for place, _, tensor in edits:
+        sums[place] = tensor.flatten() + sums.get(place, 0)
+    return {place: offset for place, offset in sorted(sums.items()) if offset.any()}
 
 
 def find_module(block: nn.Module, paths: tuple[str, ...]) -> str | None:

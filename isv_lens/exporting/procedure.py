@@ -4,50 +4,39 @@ import os
 import shutil
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from safetensors import SafetensorError
+from torch import Tensor
 
-from isv_lens.core.errors import InputError, StorageError, check_option, first_line
+from isv_lens.core.errors import InputError, ModelError, StorageError, check_option, first_line
 from isv_lens.core.storage import PathLike
 from isv_lens.data import Concept
 from isv_lens.engine import no_autocast
 from isv_lens.exporting import steering
+from isv_lens.exporting.ablation import Direction, ablated_direction, check_whole_model, remaining_hooks
 from isv_lens.exporting.card import write_card
 from isv_lens.exporting.checking import QUESTION, Check, Trial
 from isv_lens.exporting.effect import check_concept, measure_effect, own_concept, recorded_effect
-from isv_lens.exporting.gguf_format import apply_gguf, check_gguf, write_gguf
+from isv_lens.exporting.gguf_format import apply_gguf, gguf_offsets, write_gguf
 from isv_lens.exporting.hooks_format import read_hooks, write_hooks
-from isv_lens.exporting.offsets import Offsets, check_everywhere, offsets_of
+from isv_lens.exporting.offsets import Edit, Offsets, edits_of, fixed_offsets
 from isv_lens.exporting.source import plain_config, plain_model, plain_tokenizer
-from isv_lens.exporting.weights_format import plan_layout, read_weights, write_weights
+from isv_lens.exporting.weights_format import plan_weights, read_weights, write_weights
 from isv_lens.hooks import Bundle
 from isv_lens.hooks.parts import Steer
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import TemplateArgs
+from isv_lens.models.identity import same_tokenizer
 from isv_lens.models.loading import load_tokenizer
 from isv_lens.models.planning import Plan
 from isv_lens.scoring.effect import Effect
 
 Format = Literal["hooks", "weights", "gguf"]
-
-# What servers do with a bias that transformers loads. docs/export.md gives the evidence.
-_SERVER_CAUTIONS = {
-    "llama": [],
-    "gpt2": [],
-    "gemma3_text": ["llama.cpp cannot load a conversion of this checkpoint: its Gemma 3 has no output bias."],
-    "olmo3": ["llama.cpp cannot load a conversion of this checkpoint: its Olmo has no output bias."],
-    "qwen3": [
-        "vLLM's own Qwen 3 drops the bias without a word, and serves the model unsteered. "
-        "Start it with --model-impl transformers.",
-        "llama.cpp cannot load a conversion of this checkpoint: its Qwen 3 has no output bias.",
-    ],
-}
-_UNKNOWN_SERVERS = "Only transformers is known to load these biases. Compare another server's output with it."
 
 
 @dataclass(frozen=True)
@@ -75,6 +64,7 @@ def export(
     template_args: TemplateArgs | None = None,
     transfer: bool = False,
     batch_tokens: int | None = None,
+    whole_model: bool = False,
 ) -> Export:
     """Write a bundle for someone who does not have isv-lens, after checking that it reloads as the steered model.
 
@@ -86,19 +76,22 @@ def export(
             or else what is measured now on the bundle's named concept, or else only the drift.
         template_args: any to change from those that the bundle's vectors were fitted with.
         transfer: accept vectors from another model.
+        whole_model: for `"weights"` and a bundle of `ablate(..., every_layer=True)`, project its direction out of
+            every matrix that writes to the residual stream. That is more than the bundle does.
     """
-    offsets = check_export(bundle, out, format, concept)
+    content = check_export(bundle, out, format, concept, whole_model=whole_model)
     lm, path = ModelAdapter.of(model), Path(out).expanduser()
     bundle.check_model(lm, transfer)
     if lm.has_hooks():
         raise InputError("The model has hooks attached, which no export would carry. Remove them first.")
     fitted_with = bundle.provenance.template_args
     arguments = fitted_with | dict(template_args or {})
-    effect = recorded_effect(bundle, lm) if concept is None and arguments == fitted_with else None
+    effect = recorded_effect(bundle, lm) if concept is None and arguments == fitted_with and not whole_model else None
     bundle = _with_template_args(bundle, arguments)
-    trial = Trial.of(lm, bundle)
+    further = remaining_hooks(content, lm.shape.n_layers) if isinstance(content, Tensor) else []
+    trial = Trial.of(lm, bundle, further)
     with _draft_of(path) as draft:
-        check, cautions = _WRITERS[format](draft, offsets, lm, bundle, trial)
+        check, cautions = _WRITERS[format](draft, content, lm, bundle, trial)
         if not check.conclusive:
             cautions.append(
                 f"This steering is so weak that rounding in {check.dtype} hides it, and the check could not tell "
@@ -109,8 +102,8 @@ def export(
                 "The effect was measured on other splits than the vectors were fitted on, so nothing shows that "
                 "its test rows were held out."
             )
-        effect = effect or measure_effect(lm, bundle, concept or own_concept(bundle.provenance), batch_tokens)
-        card = write_card(format, lm.info, bundle, effect, check, cautions)
+        effect = effect or measure_effect(lm, bundle, concept or own_concept(bundle.provenance), batch_tokens, further)
+        card = write_card(format, lm.info, bundle, effect, check, cautions, whole_model)
         (draft / "README.md").write_text(card, encoding="utf-8")
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
@@ -118,38 +111,51 @@ def export(
 
 
 def check_export(
-    bundle: Bundle, out: PathLike, format: Format, concept: Concept | None = None, plan: Plan | None = None
-) -> Offsets:
-    """Make every refusal that needs no weights. `plan` is that of a model that is yet to be loaded."""
+    bundle: Bundle,
+    out: PathLike,
+    format: Format,
+    concept: Concept | None = None,
+    plan: Plan | None = None,
+    whole_model: bool = False,
+) -> list[Edit] | Offsets | Direction:
+    """Make every refusal that needs no weights, and give what the format is to hold.
+
+    `plan` is that of a model that is yet to be loaded.
+    """
     check_option("format", format, Format)
-    offsets = offsets_of(bundle)
+    edits = edits_of(bundle)
+    direction = ablated_direction(edits, bundle.only_steering("be exported")[0].shape.n_layers)
+    check_whole_model(direction, format, whole_model)
+    content: list[Edit] | Offsets | Direction = edits
     if format == "gguf":
-        check_gguf(offsets)
+        content = gguf_offsets(edits)
     if format == "weights":
-        check_everywhere(offsets, "A bias")
+        content = fixed_offsets(edits, "A bias") if direction is None else direction
         if plan is not None:
-            plan_layout(plan.config, plan.quantize, offsets)
+            plan_weights(plan.config, plan.quantize, plan.dtype, content)
     if concept is not None:
         check_concept(concept)
     _check_free(Path(out).expanduser())
-    return offsets
+    return content
 
 
-def _hooks(draft: Path, offsets: Offsets, lm: ModelAdapter, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
+def _hooks(draft: Path, edits: list[Edit], lm: ModelAdapter, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
     plain = plain_model(lm)
-    write_hooks(draft, offsets, plain, bundle.provenance.template_args)
+    write_hooks(draft, edits, plain, bundle.provenance.template_args)
     script = read_hooks(draft)
     trial.check_prompt(script["prompt"](plain_tokenizer(lm), QUESTION))
     return trial.check(plain, lambda: script["apply"](plain, prompt_mask=trial.prompt_mask)), []
 
 
-def _weights(draft: Path, offsets: Offsets, lm: ModelAdapter, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
-    config = plain_config(lm)
-    layout = plan_layout(config, lm.info.quantize, offsets)
-    copied = write_weights(draft, offsets, layout, lm)
-    trial.check_prompt(steering.encode(load_tokenizer(str(draft), None), QUESTION, bundle.provenance.template_args))
-    reloaded = read_weights(draft, lm.dtype)
-    cautions = list(_SERVER_CAUTIONS.get(config.get_text_config().model_type, [_UNKNOWN_SERVERS]))
+def _weights(
+    draft: Path, baked: Offsets | Direction, lm: ModelAdapter, bundle: Bundle, trial: Trial
+) -> tuple[Check, list[str]]:
+    recipe = plan_weights(plain_config(lm), lm.info.quantize, lm.dtype, baked)
+    copied, tokenizer = write_weights(draft, recipe, lm), load_tokenizer(str(draft), None)
+    trial.check_prompt(steering.encode(tokenizer, QUESTION, bundle.provenance.template_args))
+    if "model_type" in recipe.settings and not same_tokenizer(tokenizer, plain_tokenizer(lm)):
+        raise ModelError("Declared as a Llama, this model would get another tokenizer. Use the hooks format.")
+    reloaded, cautions = read_weights(draft, lm.dtype), list(recipe.cautions)
     if not copied and reloaded.config.model_type == "gemma3_text":
         cautions.append("The weights were saved from memory, so the checkpoint has no vision tower.")
     return trial.check(reloaded), cautions
@@ -161,7 +167,7 @@ def _gguf(draft: Path, offsets: Offsets, lm: ModelAdapter, bundle: Bundle, trial
     return trial.check(plain, lambda: apply_gguf(draft, plain)), []
 
 
-_WRITERS = {"hooks": _hooks, "weights": _weights, "gguf": _gguf}
+_WRITERS: dict[Format, Callable[..., tuple[Check, list[str]]]] = {"hooks": _hooks, "weights": _weights, "gguf": _gguf}
 
 
 def _with_template_args(bundle: Bundle, arguments: dict[str, Any]) -> Bundle:

@@ -1,4 +1,4 @@
-"""Steers a Hugging Face model with the offsets that lie beside this file. Needs only torch and safetensors.
+"""Steers a Hugging Face model with the vectors that lie beside this file. Needs only torch and safetensors.
 
     import steering
 
@@ -6,7 +6,7 @@
     with steering.apply(model):
         answer = model.generate(ids, max_new_tokens=64)
 
-Written by isv-lens, under the MIT licence. README.md says what the offsets do.
+Written by isv-lens, under the MIT licence. README.md says what the vectors do.
 """
 
 import json
@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 
 HERE = Path(__file__).resolve().parent
 _steered: WeakSet[Any] = WeakSet()
-# A chat template that asks for the time gets the day that it got when the offsets were fitted.
+# A chat template that asks for the time gets the day that it got when the vectors were fitted.
 _DAY = {code: date(2024, 7, 26).strftime(f"%{code}") for code in "aAbBcdeFHIjmMpSTuUwWxXyYzZ"} | {"-d": "26", "-m": "7"}
 _FILTERS = "".join(f"|replace('%{code}', '{value}')" for code, value in _DAY.items())
 _CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}\n"
@@ -31,16 +31,18 @@ _CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacr
 def apply(model: Any, scale: float = 1.0, prompt_mask: torch.Tensor | None = None) -> ExitStack:
     """Steer `model` from now until the end of the `with` block, or until `.close()` on the result.
 
-    `prompt_mask` is the prompts' attention mask. Only offsets that skip some positions need it.
+    `prompt_mask` is the prompts' attention mask. Only steering that skips some positions needs it.
     """
     settings = _settings()
     if shape_of(model) != settings["shape"]:
-        raise ValueError(f"These offsets are for a model with {settings['shape']}; this one has {shape_of(model)}.")
+        raise ValueError(f"These vectors are for a model with {settings['shape']}; this one has {shape_of(model)}.")
     if model in _steered:
-        raise ValueError("These offsets are on this model already. Close the first apply() before the next.")
-    if prompt_mask is None and any(entry["positions"] != "all" for entry in settings["offsets"]):
-        raise ValueError("These offsets depend on where the prompt ends: pass prompt_mask=inputs.attention_mask.")
-    offsets, blocks = load_file(HERE / "steering.safetensors"), blocks_of(model)
+        raise ValueError("These vectors are on this model already. Close the first apply() before the next.")
+    if prompt_mask is None and any(entry["positions"] != "all" for entry in settings["edits"]):
+        raise ValueError("This steering depends on where the prompt ends: pass prompt_mask=inputs.attention_mask.")
+    if scale != 1 and any(entry["action"] != "add" for entry in settings["edits"]):
+        raise ValueError("This steering ablates or clamps, so it cannot be scaled.")
+    vectors, blocks = load_file(HERE / "steering.safetensors"), blocks_of(model)
     cached = [0]  # how many tokens came before this pass
 
     def count_cached(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -51,25 +53,29 @@ def apply(model: Any, scale: float = 1.0, prompt_mask: torch.Tensor | None = Non
         if ids is not None and ids.max() >= cached[0] + ids.shape[-1]:
             raise ValueError("This pass continues a text, but has no cache that tells how much of it came before.")
 
-    def add(entry: dict[str, Any], x: torch.Tensor) -> torch.Tensor:
-        offset = (scale * offsets[entry["name"]]).to(x.device, x.dtype)
-        if entry["positions"] == "all" or prompt_mask is None:
-            return x + offset
-        return x + offset * _selected(entry["positions"], prompt_mask.to(x.device), cached[0], x)[..., None]
+    def edit(entry: dict[str, Any], x: torch.Tensor) -> torch.Tensor:
+        rows = vectors[entry["name"]].to(x.device)  # [head, width]
+        if entry["action"] == "add":
+            change = (scale * rows).flatten().to(x.dtype)
+        else:  # project each head's row, of length one or zero, out of that head
+            change = -((x.unflatten(-1, rows.shape).float() * rows).sum(-1, keepdim=True) * rows).flatten(-2)
+        if entry["positions"] != "all" and prompt_mask is not None:
+            change = change * _selected(entry["positions"], prompt_mask.to(x.device), cached[0], x)[..., None]
+        return (x + change).to(x.dtype)
 
     with ExitStack() as stack:
         if prompt_mask is not None:
             stack.enter_context(model.get_decoder().register_forward_pre_hook(count_cached, with_kwargs=True))
-        for entry in settings["offsets"]:
+        for entry in settings["edits"]:  # hooks on one module run in this order
             module = blocks[entry["layer"]].get_submodule(entry["module"])
-            stack.enter_context(hook(module, entry["at"], partial(add, entry)))
+            stack.enter_context(hook(module, entry["at"], partial(edit, entry)))
         _steered.add(model)
         stack.callback(_steered.discard, model)
         return stack.pop_all()
 
 
 def prompt(tokenizer: Any, question: str) -> torch.Tensor:
-    """The ids [1, position] of a question, written as the questions were when the offsets were fitted."""
+    """The ids [1, position] of a question, written as the questions were when the vectors were fitted."""
     return encode(tokenizer, question, _settings()["template_args"])
 
 

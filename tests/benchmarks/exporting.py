@@ -3,7 +3,6 @@
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 import threading
 import warnings
@@ -20,13 +19,10 @@ from isv_lens.core.errors import ModelError
 from tests.benchmarks.common import show
 from tests.support import llama_cpp, tiny
 from tests.support.case import Case, small_concept
+from tests.support.plain import Plain
 
 SMOL, N_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
 QUESTIONS = ["Will my tomatoes ripen?", "How will my exam go?", "Will the picnic be rained off?"]
-# The converter knows tokenizers by a hash, and has never seen the tiny models' own.
-CONVERT_TINY = """import runpy, sys; sys.path[:0] = [sys.argv[1]]; sys.argv = sys.argv[2:]
-import conversion.base; conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-runpy.run_path(sys.argv[0], run_name="__main__")"""
 
 
 def logits(model, bundle, tokens):
@@ -43,33 +39,12 @@ def subjects(folder):
     yield "smollm2-135m", SMOL, model, isv.iti(isv.fit_vectors(model, small_concept()), 16, 2), QUESTIONS
 
 
-def in_llama_cpp(converter, source, file, *, stand_in_tokenizer):
-    line = [f"{converter}/convert_hf_to_gguf.py", source, "--outtype", "f32", "--outfile", file]
-    start = ["-c", CONVERT_TINY, converter] if stand_in_tokenizer else []
-    subprocess.run([sys.executable, *start, *line], check=True, capture_output=True)
-    return file
-
-
 def distance(model, bundle, tokens, found):
-    """Total variation between our next-token probabilities and llama.cpp's."""
-    return (logits(model, bundle, tokens)[0, -1].softmax(-1) - found).abs().sum().item() / 2
+    return llama_cpp.distance(logits(model, bundle, tokens), found)
 
 
-def served(converter, folder, model, bundle, is_tiny):
-    config = json.loads((folder / "config.json").read_text())
-    if "n_positions" in config:  # the converter reads an old name, which the published GPT-2 still has
-        (folder / "config.json").write_text(json.dumps(config | {"n_ctx": config["n_positions"]}))
-    file = in_llama_cpp(converter, folder, folder.with_suffix(".gguf"), stand_in_tokenizer=is_tiny)
-    # llama-debug may crash before it has logged why a model does not load.
-    load = subprocess.run(["llama-simple", "-m", file, "-n", "0", "Hi"], capture_output=True, check=False)
-    if reasons := [line for line in load.stderr.decode(errors="replace").splitlines() if "error loading" in line]:
-        return reasons[0].rpartition(": ")[2]
-    tokens, found = llama_cpp.next_token(file, QUESTIONS[0])
-    return f"{distance(model, bundle, tokens, found):.1e} from ours, {distance(model, [], tokens, found):.2f} unsteered"
-
-
-def recipients(folder, python, converter):
-    rows, jobs, servers = [], [], []
+def recipients(folder, python):
+    rows, jobs = [], []
     for name, source, model, bundle, questions in subjects(folder):
         tokens, ours = isv.tokenize(model, QUESTIONS[0]), folder / f"{name}.safetensors"
         steered = logits(model, bundle, tokens)
@@ -86,20 +61,32 @@ def recipients(folder, python, converter):
             rows.append({"model": name, "format": format, "steering moves logits by": moved})
             job = {"source": str(source), "export": str(out), "format": format, "ours": str(ours), "n": N_TOKENS}
             jobs.append(job | {"answers": dict(zip(questions, texts, strict=True))})
-            if format == "weights" and converter:
-                servers.append({"model": name, "llama.cpp": served(converter, out, model, bundle, not questions)})
     (folder / "jobs.json").write_text(json.dumps(jobs))
     line = [python, "-I", Path(__file__).with_name("recipient.py"), folder / "jobs.json"]
     found = json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
     show("Without isv-lens", [row | own for row, own in zip(rows, found, strict=True)])
-    show("Baked biases", servers)
 
 
-def control_vector(folder, converter, layer=15):
-    model = isv.load_model(SMOL, dtype="float32")
+def baked(folder, model, layer=15):
+    """The tiny architectures are in tests/exporting/test_weights.py."""
+    steered = isv.iti(isv.fit_vectors(model, small_concept()), 16, 2)
+    ablated = isv.ablate(isv.fit_vectors(model, small_concept(), site="resid"), layer, every_layer=True)
+    exports = {
+        "ITI": isv.export(model, steered, folder / "iti", "weights"),
+        "whole-model ablation": isv.export(model, ablated, folder / "ablated", "weights", whole_model=True),
+    }
+    served, rows = llama_cpp.serve([done.path for done in exports.values()], QUESTIONS[0], is_tiny=False), []
+    for (name, done), bundle, (tokens, found) in zip(exports.items(), (steered, ablated), served, strict=True):
+        reloaded = llama_cpp.distance(Plain(done.path).model(tokens).logits, found)
+        others = {"the bundle": distance(model, bundle, tokens, found), "unsteered": distance(model, [], tokens, found)}
+        rows.append({"export": name, "check": done.check.error, "transformers": reloaded} | others)
+    show("Total variation from llama.cpp with a baked checkpoint", rows)
+
+
+def control_vector(folder, model, layer=15):
     bundle = isv.steer(isv.fit_vectors(model, small_concept(), site="resid"), layer, 2)
     source = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    file = in_llama_cpp(converter, source, folder / "smol.gguf", stand_in_tokenizer=False)
+    (file,) = llama_cpp.convert([source], folder, is_tiny=False)
     vector, direction = isv.export(model, bundle, folder / "vector", "gguf").path, bundle.offsets[layer, 0]
     rows = []
     for question in QUESTIONS:
@@ -139,14 +126,16 @@ def memory(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", help="A Python that has only torch, transformers and safetensors.")
-    parser.add_argument("--llama-cpp", help="llama.cpp's source, for its converter. llama-debug must be on the path.")
+    parser.add_argument("--llama-cpp", action="store_true", help="Needs llama-debug, and ISV_LENS_LLAMA_CPP.")
     parser.add_argument("--memory", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
         if options.python:
-            recipients(Path(scratch), options.python, options.llama_cpp)
+            recipients(Path(scratch), options.python)
         if options.llama_cpp:
-            control_vector(Path(scratch), options.llama_cpp)
+            smol = isv.load_model(SMOL, dtype="float32")
+            baked(Path(scratch), smol)
+            control_vector(Path(scratch), smol)
         if options.memory:
             memory(Path(scratch))

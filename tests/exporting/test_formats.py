@@ -1,10 +1,7 @@
 """Each format, loaded as its recipient loads it: into a separately loaded Hugging Face model, or llama.cpp."""
 
 import ast
-import runpy
-import shutil
 import sys
-from types import SimpleNamespace
 
 import gguf
 import peft
@@ -15,31 +12,19 @@ import transformers as hf
 import isv_lens as isv
 from isv_lens.core.errors import InputError, ModelError
 from tests.engine.test_runner import OTHERS
+from tests.exporting.support import HEADS, assert_steered, heads, ours, script
 from tests.support import llama_cpp, tiny
 from tests.support.case import mlp_weight, padded
 from tests.support.plain import Plain
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(llama.cpp|vLLM|Only transformers)")
-HEADS = [(0, 1), (2, 0), (2, 3)]
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on the path")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(llama.cpp|as a Llama|own keys)")
 
 
-def heads(case, **options):
-    return isv.steer(case.vectors, HEADS, 6, **options) + isv.steer(case.vectors, (3, 2), -4, **options)
+class Halve(isv.Operator):
+    name = "halve-for-export"
 
-
-def script(folder):
-    return SimpleNamespace(**runpy.run_path(f"{folder.path}/steering.py"))
-
-
-def ours(model, bundle, tokens):
-    with torch.no_grad():
-        return model.run_with_hooks(tokens, fwd_hooks=bundle, attention_mask=torch.ones_like(tokens))
-
-
-def assert_steered(found, model, bundle, tokens):
-    torch.testing.assert_close(found, ours(model, bundle, tokens), atol=1e-4, rtol=0)
-    assert (found - ours(model, [], tokens)).abs().max() > 0.01
+    def apply(self, z, vector, strength):
+        return z / 2
 
 
 def files(folder):
@@ -54,6 +39,33 @@ def test_hooks_carry_all_three_kinds_of_site(each, wide, tmp_path):
     with steering.apply(plain.model):
         assert_steered(plain.model(tokens).logits, each.model, bundle, tokens)
     torch.testing.assert_close(plain.model(tokens).logits, ours(each.model, [], tokens), atol=1e-4, rtol=0)
+
+
+def test_hooks_ablate_and_clamp_in_the_bundles_order(each, wide, tmp_path):
+    mlp, resid = wide(each.name, "mlp"), wide(each.name, "resid")
+    bundle = heads(each) + isv.ablate(each.vectors, HEADS[1:]) + isv.clamp(each.vectors, (1, 1), 0.5)
+    bundle += isv.steer(mlp, 1, 3) + isv.clamp(mlp, 1, -1.0) + isv.steer(mlp, 1, 2)
+    bundle += isv.ablate(resid, 2, every_layer=True) + isv.clamp(resid, 3, 2.0)
+    done, tokens = isv.export(each.model, bundle, tmp_path / "out"), isv.tokenize(each.model, "Why?")
+    with script(done).apply(each.plain.model):
+        assert_steered(each.plain.model(tokens).logits, each.model, bundle, tokens)
+    with pytest.raises(ValueError, match="cannot be scaled"):
+        script(done).apply(each.plain.model, scale=2)
+    assert all(fact in (done.path / "README.md").read_text() for fact in ("2.0 (ablated)", "1.1 (clamped to 0.5)"))
+
+
+def test_hooks_clamp_only_at_their_positions_while_generating(llama, wide, tmp_path):
+    resid, plain, questions = wide("llama", "resid"), llama.plain, [llama.questions[0], "Hm?"]
+    bundle = isv.clamp(resid, 1, 9.0, positions="generated") + isv.ablate(resid, 0, positions="last")
+    steering = script(isv.export(llama.model, bundle, tmp_path / "out"))
+    tokens, mask = padded([plain.ids(question) for question in questions], "left")
+    with steering.apply(plain.model, prompt_mask=mask):
+        found = plain.model.generate(
+            tokens, attention_mask=mask, max_new_tokens=6, do_sample=False, repetition_penalty=1.0
+        )
+    found = [plain.tokenizer.decode(row[tokens.shape[1] :], skip_special_tokens=True).strip() for row in found]
+    steered, free = (isv.generate(llama.model, questions, own, max_new_tokens=6) for own in (bundle, None))
+    assert found == steered != free
 
 
 @pytest.mark.parametrize("positions", ["prompt", "last", "generated"])
@@ -90,14 +102,9 @@ def test_the_script_stands_alone_scales_and_refuses_misuse(case, cases, tmp_path
         assert_steered(model(tokens).logits, case.model, -0.5 * heads(case), tokens)
 
 
-def test_weights_reload_steered_or_are_refused(each, tmp_path):
+def test_weights_reload_steered(each, tmp_path):
     before, tokens = files(each.folder), isv.tokenize(each.model, each.questions[0])
     unsteered = ours(each.model, [], tokens)
-    if each.name == "qwen2":
-        with pytest.raises(ModelError, match=r"cannot declare a bias.*hooks"):
-            isv.export(each.model, heads(each), tmp_path / "out", "weights")
-        assert not list(tmp_path.iterdir())
-        return
     done = isv.export(each.model, heads(each), tmp_path / "out", "weights")
     plain = Plain(done.path)
     assert_steered(plain.model(tokens).logits, each.model, heads(each), tokens)
@@ -105,10 +112,11 @@ def test_weights_reload_steered_or_are_refused(each, tmp_path):
     assert plain.model.generation_config.eos_token_id == [tiny.EOS, tiny.END]
     # The vision tower too, which `load_model` leaves out.
     source, reloaded = each.plain.model.state_dict(), plain.model.state_dict()
-    assert all(torch.equal(source[key], reloaded[key]) for key in source if not key.endswith("c_proj.bias"))
+    edited = ("k_proj.weight", "v_proj.weight") if each.name == "qwen3" else "c_proj.bias"
+    assert all(torch.equal(source[key], reloaded[key]) for key in source if not key.endswith(edited))
     assert files(each.folder) == before
     assert torch.equal(ours(each.model, [], tokens), unsteered)
-    assert ("vLLM" in (done.path / "README.md").read_text()) == (each.name == "qwen3")
+    assert ("vLLM" in (done.path / "README.md").read_text()) == (each.name == "olmo3")
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -199,7 +207,7 @@ def test_what_a_format_cannot_carry_is_refused_with_the_reason(case, wide, tmp_p
         (isv.steer(resid, 0), "gguf", "layer 0"),
         (isv.steer(resid, 1, positions="last"), "gguf", "every token"),
         (heads(case, positions="generated"), "weights", "every token"),
-        (isv.ablate(resid, 1), "hooks", "'ablate'"),
+        (isv.intervene(resid, 1, Halve()), "hooks", "'halve-for-export'"),
         (isv.steer(resid, 1) + isv.clamp(resid, 1, 2.0), "gguf", "'clamp'"),
         (heads(case) + isv.record_inner_products(case.vectors, HEADS), "hooks", "Only steering"),
         (heads(case) + -heads(case), "hooks", "adds nothing"),
@@ -211,26 +219,14 @@ def test_what_a_format_cannot_carry_is_refused_with_the_reason(case, wide, tmp_p
     assert not list(tmp_path.iterdir())
 
 
-@needs_llama_cpp
-@pytest.mark.parametrize("layer", [1, 2, 3])
-def test_llama_cpp_adds_the_control_vector_at_our_layer(cases, wide, layer, tmp_path):
-    case = cases("llama")
-    bundle, file = isv.steer(wide("llama", "resid"), layer, 3), llama_cpp.convert(case.plain, tmp_path / "model.gguf")
-    vector = isv.export(case.model, bundle, tmp_path / "out", "gguf").path / "control-vector.gguf"
-    tokens, found = llama_cpp.next_token(file, case.questions[0], "--control-vector", vector)
-    direction = bundle.offsets[layer, 0]
-    for at in range(4):
-        hook = (f"blocks.{at}.hook_resid_post", lambda resid, hook: resid + direction)
-        distance = (ours(case.model, [hook], tokens)[0, -1].softmax(-1) - found).abs().sum()
-        assert distance < 1e-3 if at == layer else distance > 0.02
-
-
-@needs_llama_cpp
-def test_llama_cpp_serves_a_baked_llama(cases, wide, tmp_path):
-    case = cases("llama")
-    bundle = heads(case) + isv.steer(wide("llama", "resid"), 0, 2)
-    file = llama_cpp.convert(
-        Plain(isv.export(case.model, bundle, tmp_path / "out", "weights").path), tmp_path / "m.gguf"
-    )
-    tokens, found = llama_cpp.next_token(file, case.questions[0])
-    assert (ours(case.model, bundle, tokens)[0, -1].softmax(-1) - found).abs().sum() < 1e-3
+@llama_cpp.needed
+def test_llama_cpp_adds_the_control_vector_at_our_layer(llama, wide, tmp_path):
+    (file,) = llama_cpp.convert([llama.folder], tmp_path)
+    for layer in (1, 2, 3):
+        bundle = isv.steer(wide("llama", "resid"), layer, 3)
+        vector = isv.export(llama.model, bundle, tmp_path / str(layer), "gguf").path / "control-vector.gguf"
+        tokens, found = llama_cpp.next_token(file, llama.questions[0], "--control-vector", vector)
+        for at in range(4):
+            hook = (f"blocks.{at}.hook_resid_post", lambda resid, hook, own=bundle.offsets[layer, 0]: resid + own)
+            distance = llama_cpp.distance(ours(llama.model, [hook], tokens), found)
+            assert distance < 5e-4 if at == layer else distance > 0.01

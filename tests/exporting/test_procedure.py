@@ -1,15 +1,17 @@
 """What holds for every format: the check, the card, and that a failure leaves nothing."""
 
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 import isv_lens as isv
 from isv_lens.core.errors import DataError, InputError, MismatchError, ModelError, StorageError
-from isv_lens.exporting import hooks_format, procedure, weights_format
+from isv_lens.exporting import biases, hooks_format, procedure
 from tests.support import tiny
 
 HEADS = [(0, 1), (2, 3)]
@@ -26,9 +28,9 @@ def card(done):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_export_that_reloads_wrong_is_not_put_in_place(llama, bundle, dtype, monkeypatch, tmp_path):
-    model, out, plan = llama.load(dtype=dtype), tmp_path / "new" / "out", procedure.plan_layout
+    model, out, plan = llama.load(dtype=dtype), tmp_path / "new" / "out", procedure.plan_weights
     # The usual trick: biases that the config does not declare.
-    monkeypatch.setattr(procedure, "plan_layout", lambda *args: plan(*args)._replace(flags={}))
+    monkeypatch.setattr(procedure, "plan_weights", lambda *args: replace(plan(*args), settings={}))
     with pytest.raises(ModelError, match="does not reload whole"):
         isv.export(model, bundle, out, "weights")
     monkeypatch.setattr(hooks_format, "_target", lambda *_: {"module": "self_attn.o_proj", "at": "output"})
@@ -38,7 +40,7 @@ def test_an_export_that_reloads_wrong_is_not_put_in_place(llama, bundle, dtype, 
 
 
 def test_a_fault_is_caught_also_where_the_steering_is_faint(llama, bundle, monkeypatch, tmp_path):
-    monkeypatch.setattr(weights_format, "_biases", lambda blocks, offsets, layout: layout.zeros)
+    monkeypatch.setattr(biases, "_add", lambda offset, bias: bias)
     with pytest.raises(ModelError, match="does not give the steered"):
         isv.export(llama.model, 5e-4 * bundle, tmp_path / "out", "weights")
 
@@ -148,16 +150,17 @@ def test_the_command_finds_the_bundles_model(run, llama, bundle, tmp_path):
     assert "0.1 (+3)" in (tmp_path / "exports" / "mine-weights" / "README.md").read_text()
 
 
-def test_the_command_refuses_before_it_loads_weights(run, cases, bundle, monkeypatch, tmp_path):
+def test_the_command_refuses_before_it_loads_weights(run, bundle, monkeypatch, tmp_path):
     bundle.save("mine")
+    hf.MistralConfig(**tiny.SIZES).save_pretrained(tmp_path / "mistral")
     monkeypatch.setattr("isv_lens.run.loader.load_planned", None)
     for options, reason in [
         (["--format", "gguf"], "MLP"),
-        (["--format", "weights", "--model", cases("qwen2").folder], "cannot declare"),
+        (["--format", "weights", "--model", tmp_path / "mistral"], "cannot declare"),
         (["--format", "weights", "--quantize", "8bit"], "quantised"),
         (["--out", "."], "overwrites nothing"),
         (["--columns", "question=q"], "your own data"),
     ]:
         failed = run("export", "--bundle", "mine", *options)
         assert (failed.code, reason in failed.err.splitlines()[-1]) == (1, True)
-    assert [path.name for path in tmp_path.iterdir()] == ["mine.safetensors"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.safetensors", "mistral"]

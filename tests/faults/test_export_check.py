@@ -15,8 +15,8 @@ def test_an_export_of_another_strength_is_refused_in_bf16(cases, tmp_path, monke
     bundle = isv.steer(case.vectors, (0, 1), strength) + isv.steer(case.vectors, (2, 3), -strength)
     assert isv.export(model, bundle, tmp_path / "right", "weights").check.conclusive
 
-    def write_scaled(folder, offsets, *rest):
-        write(folder, {place: exported * offset for place, offset in offsets.items()}, *rest)
+    def write_scaled(folder, edits, *rest):
+        write(folder, [edit._replace(tensor=exported * edit.tensor) for edit in edits], *rest)
 
     monkeypatch.setattr(procedure, "write_hooks", write_scaled)
     with pytest.raises(isv.IsvLensError, match="does not give the steered"):
