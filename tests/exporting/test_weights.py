@@ -208,7 +208,8 @@ def test_llama_cpp_serves_each_checkpoint_steered_or_not_at_all(subject, unmeasu
         case = subject(name)
         residual = isv.steer(case.resid, 0, 2) if name in kept[:7] else []
         exports[name, "biases"] = isv.export(case.model, heads(case) + residual, tmp_path / name, "weights").path
-    exports |= {(name, "ablated"): ablated(subject(name), tmp_path / f"{name}-ablated").path for name in EXACT}
+    for i, name in enumerate(EXACT):  # by number: llama.cpp expects special tokens of a folder that is named phi3
+        exports[name, "ablated"] = ablated(subject(name), tmp_path / str(i)).path
     wrong = []
     for (name, kind), served in zip(exports, llama_cpp.serve(exports.values(), "Will it rain today"), strict=True):
         if isinstance(served, str):
