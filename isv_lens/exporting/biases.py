@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from isv_lens.core.errors import ModelError
-from isv_lens.exporting.offsets import Offsets, Place, find_module, head_module
+from isv_lens.exporting.offsets import Offsets, Place, find_module, head_module, mlp_scale
 from isv_lens.exporting.recipe import MLP_MODULES, Recipe, normalises_mlp, skeleton
 from isv_lens.exporting.shards import Changes
 from isv_lens.exporting.steering import blocks_of
@@ -76,8 +76,8 @@ def _in_outputs(config: Any, before: nn.ModuleList, offsets: Offsets, settings: 
                 module = blocks[place.layer].get_submodule(paths[place])
                 weight = module.get_parameter("weight").detach().cpu().float()
                 offset = weight @ offset if isinstance(module, nn.Linear) else offset @ weight  # GPT-2 stores W^T
-            elif place.kind == "resid":  # Granite scales what its MLP writes
-                offset = offset / getattr(blocks[place.layer], "residual_multiplier", 1)
+            else:
+                offset = offset / mlp_scale(blocks[place.layer])
             key = f"{place.layer}.{paths[place]}.bias"
             biases[key] = offset + biases.get(key, 0)
         return Changes({key: partial(_add, bias) for key, bias in biases.items()}, _zeros(before, after))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from isv_lens.core.errors import InputError, require_extra
+from isv_lens.core.errors import InputError, ModelError, require_extra
 from isv_lens.exporting import steering
 from isv_lens.exporting.offsets import Edit, Offsets, fixed_offsets
 
@@ -26,7 +26,13 @@ def gguf_offsets(edits: list[Edit]) -> Offsets:
     return offsets
 
 
-def write_gguf(folder: Path, offsets: Offsets, model_type: str, description: str) -> None:
+def write_gguf(folder: Path, offsets: Offsets, plain: Any, description: str) -> None:
+    model_type = plain.config.get_text_config().model_type
+    if any(place.kind == "mlp" for place in offsets) and hasattr(steering.blocks_of(plain)[0], "layer_scalar"):
+        raise ModelError(
+            f"A block of {model_type} does more after its MLP, and a control vector enters after all of it. Use the "
+            "hooks format, or fit vectors on the residual stream (--site resid)."
+        )
     directions: dict[int, torch.Tensor] = {}
     for place, offset in offsets.items():  # the MLP's output is the last thing that a block adds
         directions[place.layer] = offset + directions.get(place.layer, 0)

@@ -13,7 +13,7 @@ from torch import nn
 from isv_lens.core.errors import ModelError
 from isv_lens.core.storage import FORMAT_VERSION
 from isv_lens.exporting import steering
-from isv_lens.exporting.offsets import Edit, find_module, head_module
+from isv_lens.exporting.offsets import Edit, find_module, head_module, mlp_scale
 
 
 def write_hooks(folder: Path, edits: list[Edit], plain: Any, template_args: dict[str, Any]) -> None:
@@ -22,7 +22,8 @@ def write_hooks(folder: Path, edits: list[Edit], plain: Any, template_args: dict
         name, (layer, _, positions) = ".".join(map(str, (i, *edit.place))), edit.place
         entry = {"name": name, "action": edit.action, "layer": layer, "positions": positions}
         entries.append(entry | _target(blocks[layer], edit))
-        tensors[name] = edit.tensor
+        is_scaled = edit.action == "add" and entries[-1]["module"] == "mlp"
+        tensors[name] = edit.tensor / mlp_scale(blocks[layer]) if is_scaled else edit.tensor
     settings = {"format": FORMAT_VERSION, "shape": steering.shape_of(plain), "template_args": template_args}
     (folder / "steering.json").write_text(json.dumps(settings | {"edits": entries}, indent=1), encoding="utf-8")
     (folder / "steering.safetensors").write_bytes(save(tensors))

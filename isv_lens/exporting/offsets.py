@@ -50,8 +50,8 @@ def edits_of(bundle: Bundle) -> list[Edit]:
             for (_, positions, action), tensor in steps.items():
                 if not isinstance(action, str):
                     raise InputError(
-                        f"This bundle uses the operator {action.operator.name!r}, whose code no export carries. "
-                        "Only add, ablate and clamp can be exported."
+                        f"This bundle uses the operator {action.operator.name!r}, whose code no export carries: "
+                        "only additive steering, ablate and clamp can be exported."
                     )
                 place = Place(point.layer, part.shape.kind, positions)
                 edits.append(Edit(place, action, tensor[0].detach().float().cpu()))
@@ -87,6 +87,11 @@ def find_module(block: nn.Module, paths: tuple[str, ...]) -> str | None:
     """The first of `paths` that the block has."""
     modules = dict(block.named_modules())
     return next((path for path in paths if path in modules), None)
+
+
+def mlp_scale(block: nn.Module) -> float:
+    """Granite scales its MLP's output, and the site is what the block then adds."""
+    return getattr(block, "residual_multiplier", 1)
 
 
 def head_module(block: nn.Module) -> str:

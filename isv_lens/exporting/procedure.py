@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from safetensors import SafetensorError
-from torch import Tensor
 
 from isv_lens.core.errors import InputError, ModelError, StorageError, check_option, first_line
 from isv_lens.core.storage import PathLike
@@ -25,6 +24,7 @@ from isv_lens.exporting.effect import check_concept, measure_effect, own_concept
 from isv_lens.exporting.gguf_format import apply_gguf, gguf_offsets, write_gguf
 from isv_lens.exporting.hooks_format import read_hooks, write_hooks
 from isv_lens.exporting.offsets import Edit, Offsets, edits_of, fixed_offsets
+from isv_lens.exporting.recipe import Recipe
 from isv_lens.exporting.source import plain_config, plain_model, plain_tokenizer
 from isv_lens.exporting.weights_format import plan_weights, read_weights, write_weights
 from isv_lens.hooks import Bundle
@@ -79,7 +79,7 @@ def export(
         whole_model: for `"weights"` and a bundle of `ablate(..., every_layer=True)`, project its direction out of
             every matrix that writes to the residual stream. That is more than the bundle does.
     """
-    content = check_export(bundle, out, format, concept, whole_model=whole_model)
+    content: Any = check_export(bundle, out, format, concept, whole_model=whole_model)
     lm, path = ModelAdapter.of(model), Path(out).expanduser()
     bundle.check_model(lm, transfer)
     if lm.has_hooks():
@@ -88,7 +88,9 @@ def export(
     arguments = fitted_with | dict(template_args or {})
     effect = recorded_effect(bundle, lm) if concept is None and arguments == fitted_with and not whole_model else None
     bundle = _with_template_args(bundle, arguments)
-    further = remaining_hooks(content, lm.shape.n_layers) if isinstance(content, Tensor) else []
+    further = remaining_hooks(content, lm.shape.n_layers) if whole_model else []
+    if format == "weights":  # it refuses an architecture before any hook is asked of it
+        content = plan_weights(plain_config(lm), lm.info.quantize, lm.dtype, content)
     trial = Trial.of(lm, bundle, further)
     with _draft_of(path) as draft:
         check, cautions = _WRITERS[format](draft, content, lm, bundle, trial)
@@ -147,23 +149,20 @@ def _hooks(draft: Path, edits: list[Edit], lm: ModelAdapter, bundle: Bundle, tri
     return trial.check(plain, lambda: script["apply"](plain, prompt_mask=trial.prompt_mask)), []
 
 
-def _weights(
-    draft: Path, baked: Offsets | Direction, lm: ModelAdapter, bundle: Bundle, trial: Trial
-) -> tuple[Check, list[str]]:
-    recipe = plan_weights(plain_config(lm), lm.info.quantize, lm.dtype, baked)
+def _weights(draft: Path, recipe: Recipe, lm: ModelAdapter, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
     copied, tokenizer = write_weights(draft, recipe, lm), load_tokenizer(str(draft), None)
     trial.check_prompt(steering.encode(tokenizer, QUESTION, bundle.provenance.template_args))
     if "model_type" in recipe.settings and not same_tokenizer(tokenizer, plain_tokenizer(lm)):
         raise ModelError("Declared as a Llama, this model would get another tokenizer. Use the hooks format.")
     reloaded, cautions = read_weights(draft, lm.dtype), list(recipe.cautions)
-    if not copied and reloaded.config.model_type == "gemma3_text":
+    if not copied and reloaded.config.model_type.endswith("_text"):
         cautions.append("The weights were saved from memory, so the checkpoint has no vision tower.")
     return trial.check(reloaded), cautions
 
 
 def _gguf(draft: Path, offsets: Offsets, lm: ModelAdapter, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:
     plain = plain_model(lm)
-    write_gguf(draft, offsets, plain.config.get_text_config().model_type, f"{bundle!r} for {lm.info}")
+    write_gguf(draft, offsets, plain, f"{bundle!r} for {lm.info}")
     return trial.check(plain, lambda: apply_gguf(draft, plain)), []
 
 

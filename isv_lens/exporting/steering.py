@@ -93,8 +93,9 @@ def encode(tokenizer: Any, question: str, template_args: dict[str, Any]) -> torc
 
 def shape_of(model: Any) -> dict[str, int]:
     config = model.config.get_text_config()
-    heads, width = config.num_attention_heads, config.hidden_size
-    d_head = getattr(config, "head_dim", None) or width // heads
+    first = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    heads, width = first.num_attention_heads, first.hidden_size
+    d_head = getattr(first, "head_dim", None) or width // heads
     return {"layers": config.num_hidden_layers, "heads": heads, "d_head": d_head, "d_model": width}
 
 

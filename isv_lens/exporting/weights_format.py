@@ -61,8 +61,8 @@ def write_weights(folder: Path, recipe: Recipe, lm: ModelAdapter) -> bool:
     else:
         plain = plain_model(lm)
         _check_room(folder, sum(weight.nbytes for weight in plain.parameters()))
-        # Gemma's text model was cut out of a multimodal checkpoint, whose names it must not get back.
-        own_names = plain.config.model_type == "gemma3_text"
+        # A text model was cut out of a multimodal checkpoint, whose names it must not get back.
+        own_names = plain.config.model_type.endswith("_text")
         plain.save_pretrained(folder, max_shard_size=_SHARD_SIZE, save_original_format=not own_names)
         plain_tokenizer(lm).save_pretrained(folder)
         shards = Checkpoint(str(folder)).shards()
