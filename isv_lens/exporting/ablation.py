@@ -70,7 +70,7 @@ def plan_ablation(config: Any, direction: Direction, dtype: torch.dtype) -> Reci
 
     def changes(plain: Any) -> Changes:
         parts = plain.base_model.named_children()
-        writers = {name: module for name, module in parts if isinstance(module, nn.Embedding)}  # GPT-2 has two
+        writers: dict[str, nn.Module] = {name: part for name, part in parts if isinstance(part, nn.Embedding)}
         for layer, block in enumerate(blocks_of(plain)):
             for path in (head_module(block), find_module(block, MLP_MODULES) or ""):
                 writers[f"{layer}.{path}"] = block.get_submodule(path)
