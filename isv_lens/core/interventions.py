@@ -107,7 +107,8 @@ def stack_edits(steerings: Sequence[Steering], shape: Shape) -> dict[Point, Edit
                     edits.setdefault(step, torch.zeros(len(steerings), dtype=torch.bool))[row] = True
                     continue
                 if step not in edits:
-                    edits[step] = tensor.new_zeros(len(steerings), shape.columns(point), len(tensor))
+                    n_heads = shape.at(point.layer)[0] if point.kind == "head" else 1
+                    edits[step] = tensor.new_zeros(len(steerings), n_heads, len(tensor))
                 edits[step][row, head] += tensor
     return {point: dict(sorted(points[point].items(), key=lambda edit: edit[0][:2])) for point in sorted(points)}
 
@@ -156,10 +157,10 @@ def _apply_operator(z: Tensor, item: Intervention, where: Bool[Tensor, "#batch #
     return z
 
 
-def on_grid(edit: Callable[[Tensor], Tensor | None], activation: Tensor, columns: int = 1) -> Tensor | None:
-    """`edit` sees `[batch, pos, head, width]`, also where the activation is not split into its `columns`."""
-    edited = edit(activation if activation.ndim == 4 else activation.unflatten(-1, (columns, -1)))
-    return None if edited is None else edited.reshape(activation.shape)
+def on_grid(edit: Callable[[Tensor], Tensor | None], activation: Tensor) -> Tensor | None:
+    """`edit` sees `[batch, pos, head, width]`, also where the activation has no heads."""
+    edited = edit(activation if activation.ndim == 4 else activation.unsqueeze(2))
+    return None if edited is None else edited.view_as(activation)
 
 
 def padded(values: Tensor, *size: int) -> Tensor:

@@ -140,10 +140,6 @@ class Shape(NamedTuple):
     def width(self, site: Site) -> int:
         return self.at(site.layer)[1]
 
-    def columns(self, point: Point) -> int:
-        """How many sites share a point. The other kinds have one."""
-        return self.at(point.layer)[0] if point.kind == "head" else 1
-
     def all_heads(self) -> tuple[Site, ...]:
         return tuple(SITES[self.kind](layer, head) for layer in self.occupied for head in range(self.at(layer)[0]))
 

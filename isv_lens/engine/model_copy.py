@@ -43,6 +43,7 @@ class _Skeleton:
         copies: dict[int, Any] = {}
         share_weights(model, copies)
         self.state, self._users, self._filled = state, 0, list[dict[str, Any]]()
+        self.n_extras: int | None = None  # how much a block returns after its output, if it returns a tuple
         self.modules = {id(module): copies[id(module)] for _, module in plain_modules(model)}
         for module in self.modules.values():
             if _faster_in_onednn(module):
@@ -75,13 +76,15 @@ class ModelCopy:
             skeleton = _skeletons[lm.model] = _Skeleton(lm.hugging_face, state)
         skeleton.borrow(lm.hugging_face)
         finalize(self, skeleton.give_back)
-        self._lm, self._copies, self._attention = lm, skeleton.modules, attention
+        self._lm, self._skeleton, self._attention = lm, skeleton, attention
         self.model, self.rotary = self._copy_of(lm.hugging_face), Rotary.of(lm)
         self.blocks = [self._copy_of(block) for block in lm.model.blocks]
         self._modules: dict[Point, nn.Module] = {EMBEDDING: self.model.get_input_embeddings()}
 
     def logits(self, attention: str | None = None, /, **inputs: Any) -> Float[Tensor, "row token vocab"]:
-        self.model.get_decoder().config._attn_implementation = attention or self._attention
+        getattr(self.model.get_decoder(), "config", self.model.config)._attn_implementation = (
+            attention or self._attention
+        )
         self.rotary.reset(self.model)
         return self.model(**inputs).logits
 
@@ -105,7 +108,7 @@ class ModelCopy:
         elif point.kind == "mlp" and (scale := _mlp_scale(self._lm.model.blocks[point.layer])):
             yield module.register_forward_hook(lambda _, args, output: _scaled(hook, output, scale))
         elif point.kind in ("mlp", "resid"):
-            yield module.register_forward_hook(lambda _, args, output: on_grid(hook, output))
+            yield module.register_forward_hook(lambda _, args, output: _in_place_of_first(hook, output))
         else:
             norm = self._copy_of(self._lm.model.blocks[point.layer].submodules.get("ln1"))
             yield from _fork_input(module, norm, hook, d_head)
@@ -127,7 +130,7 @@ class ModelCopy:
 
     def _copy_of(self, part: nn.Module | None) -> Any:
         """None for a part that the bridge made itself, such as the q of a fused qkv."""
-        return None if part is None else self._copies.get(id(unwrapped(part)))
+        return None if part is None else self._skeleton.modules.get(id(unwrapped(part)))
 
     def logits_at(self, tokens: Int[Tensor, " n"], copies: int = 1) -> AbstractContextManager[Any]:
         """Compute logits for these tokens of each copy alone.
@@ -140,19 +143,30 @@ class ModelCopy:
 
         return self.model.get_output_embeddings().register_forward_pre_hook(pick)
 
+    def residual_of(self, output: Any) -> Float[Tensor, "batch token d_model"]:
+        """Of what a block returned. `resumed` will return the like."""
+        self._skeleton.n_extras = None if isinstance(output, Tensor) else len(output) - 1
+        return output if isinstance(output, Tensor) else output[0]
+
     @contextmanager
     def resumed(self, layer: int, residual: Float[Tensor, "batch token d_model"]) -> Iterator[None]:
         """Make the blocks below `layer` return `residual` without computing anything."""
         before = [(vars(block), vars(block).get("forward")) for block in self.blocks[:layer]]
+        output = residual if (n_extras := self._skeleton.n_extras) is None else (residual, *[None] * n_extras)
         try:
             for attributes, _ in before:
-                attributes["forward"] = lambda *args, **kwargs: residual
+                attributes["forward"] = lambda *args, **kwargs: output
             yield
         finally:
             for attributes, forward in before:
                 attributes.pop("forward", None)
                 if forward is not None:  # accelerate's, on a model that is spread over devices
                     attributes["forward"] = forward
+
+
+def _in_place_of_first(hook: ZHook, output: Any) -> Any:
+    """Older blocks also return their attention pattern, and some mixtures of experts their routing."""
+    return on_grid(hook, output) if isinstance(output, Tensor) else (on_grid(hook, output[0]), *output[1:])
 
 
 def _mlp_scale(block: nn.Module) -> float | None:

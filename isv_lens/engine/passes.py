@@ -55,14 +55,16 @@ class Pass:
             wrt: the points in whose activations it is differentiated. A read at the same point does not count, and
                 points above the end of the pass are left out.
         """
-        output, taps = Output(), dict[Point, Tensor]()
+        output, taps, shape = Output(), dict[Point, Tensor](), self.route.lm.shape
         points = {*edits, *reads, *wrt}
         pending = {point for point in points if logits_at is not None or point.layer <= max(reads).layer}
 
         def whole(point: Point, z: Tensor) -> Tensor:
-            return padded(z, *self.route.lm.shape.size[1:]) if point.kind == "head" else z
+            return padded(z, *shape.size[1:]) if point.kind == "head" else z
 
         def visit(point: Point, z: Tensor) -> Tensor:
+            if point.kind == "head" and z.shape[2:] != shape.at(point.layer):
+                raise ModelError(f"This model's {point.name} does not hold its heads: it is {tuple(z.shape[2:])}.")
             if point in edits:
                 z = edits[point](z)
             if point in reads:

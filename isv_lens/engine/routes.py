@@ -74,8 +74,8 @@ class PackedRoute:
     def advance(self, batch: Batch, start: Checkpoint | None, layer: int, hooks: Hooks = NO_HOOKS) -> Checkpoint | None:
         outputs = []
 
-        def stop(module: Any, args: Any, output: Tensor) -> None:
-            outputs.append(output)
+        def stop(module: Any, args: Any, output: Any) -> None:
+            outputs.append(self._copy.residual_of(output))
             raise Stop
 
         with self._copy.blocks[layer - 1].register_forward_hook(stop), suppress(Stop):
@@ -162,10 +162,10 @@ def resume(route: Route, batch: Batch, layer: int, hooks: Hooks = NO_HOOKS) -> C
 def model_hooks(lm: ModelAdapter, hooks: Hooks) -> Iterator[None]:
     """Put `hooks` on the user's own model, in evaluation mode, after any that the user has there."""
 
-    def call(point: Point, edit: ZHook, z: Tensor, hook: Any) -> Tensor | None:
-        return on_grid(edit, z, lm.shape.columns(point))
+    def call(edit: ZHook, z: Tensor, hook: Any) -> Tensor | None:
+        return on_grid(edit, z)
 
-    pairs = [(point.name, partial(call, point, edit)) for point, edit in hooks.items()]
+    pairs = [(point.name, partial(call, edit)) for point, edit in hooks.items()]
     Rotary.of(lm).reset(lm.hugging_face)
     with lm.evaluating(), ExitStack() as stack:
         for flag in {_FLAGS[point.kind] for point in hooks if point.kind in _FLAGS}:

@@ -44,8 +44,7 @@ class Part:
             raise InputError("attention_mask must be a [batch, position] tensor with a real token in every row.")
 
     def _hook(self, verb: str, point: Point, function: Callable[[Tensor], Tensor | None]) -> Hook:
-        checked = partial(self._checked, point.layer, function)
-        return point.name, _Named(f"{verb} layer {point.layer}", checked, self.shape.columns(point))
+        return point.name, _Named(f"{verb} layer {point.layer}", partial(self._checked, point.layer, function))
 
     def _checked(self, layer: int, function: Callable[[Tensor], Tensor | None], z: Tensor) -> Tensor | None:
         if z.shape[2:] != self.shape.at(layer):
@@ -156,10 +155,9 @@ class _Named:
 
     name: str
     function: Callable[[Tensor], Tensor | None]
-    columns: int
 
     def __call__(self, z: Tensor, hook: Any = None) -> Tensor | None:
-        return on_grid(self.function, z, self.columns)
+        return on_grid(self.function, z)
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

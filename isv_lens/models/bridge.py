@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
+import torch
 from packaging.version import Version
 from torch import nn
 
 from isv_lens.core.errors import ModelError, first_line
+from isv_lens.core.sites import Point
 from isv_lens.models.quantized import check_quantized
 
-# TransformerLens lists this decoder only inside its multimodal model. It has the other's modules, or fewer.
-_BUILT_LIKE = {"Gemma4UnifiedForCausalLM": "Gemma4ForCausalLM"}
+# TransformerLens lists the first only inside its multimodal model, and the second in an older spelling.
+_BUILT_LIKE = {"Gemma4UnifiedForCausalLM": "Gemma4ForCausalLM", "PhimoeForCausalLM": "PhiMoEForCausalLM"}
 
 
 def bridge_is_sound() -> bool:
@@ -53,6 +55,8 @@ def check_decoder(config: Any, name: str) -> None:
         reason = "a model without attention heads"
     elif getattr(text, "use_bidirectional_attention", False) in (True, "all"):
         reason = "a model that attends in both directions"
+    elif text.model_type == "jetmoe":
+        reason = "a model whose heads are chosen anew for each token"
     else:
         return
     raise ModelError(f"{name} is {reason}; isv-lens needs a decoder-only language model with attention.")
@@ -62,18 +66,38 @@ def build_bridge(model: Any, tokenizer: Any, name: str) -> Any:
     """A bridge around `model`. TransformerLens edits both the model and the tokenizer that it is given."""
     from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 
+    device = "cpu" if model.device.type == "meta" else model.device  # offloaded weights
     try:
         # The bridge's attention adds the mask to its scores, as eager attention does.
         model.set_attn_implementation("eager")
-        return build_bridge_from_module(
+        bridge = build_bridge_from_module(
             model,
             _BUILT_LIKE.get(type(model).__name__, type(model).__name__),
             hf_config=model.config,
             tokenizer=tokenizer,
             model_name=name,
         )
-    except (ValueError, NotImplementedError) as error:
+        _mend_latent_heads(bridge)
+        tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
+        with torch.no_grad():  # a part that the bridge expects, and this config lacks, shows only in a pass
+            bridge(tokens, attention_mask=torch.ones_like(tokens))
+    except (ValueError, RuntimeError, AttributeError, TypeError) as error:
         raise ModelError(f"TransformerLens cannot wrap {name}: {first_line(error)}") from error
+    return bridge
+
+
+def value_width(block: Any) -> int | None:
+    """In latent attention, as in DeepSeek, a head's output has a width of its own."""
+    attention = block._modules.get("attn")
+    return None if attention is None else getattr(unwrapped(attention), "v_head_dim", None)
+
+
+def _mend_latent_heads(bridge: Any) -> None:
+    """TransformerLens cuts their `hook_z` by the width of the rotary part of a key."""
+    points = bridge.hook_dict
+    for layer, block in enumerate(bridge.blocks):
+        if (width := value_width(block)) and (split := getattr(points.get(Point(layer).name), "hook_conversion", None)):
+            split.n_heads, split.d_head = bridge.cfg.n_heads, width
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from isv_lens.core.errors import ModelError
 from isv_lens.core.sites import Point, Shape
-from isv_lens.models.bridge import is_bridge, plain_modules, unwrapped
+from isv_lens.models.bridge import is_bridge, plain_modules, value_width
 
 _SOFTMAX = {"full_attention", "sliding_attention"}
 _WITHOUT_HEADS = {"linear_attention", "conv", "mamba", "recurrent", "mlp", "moe"}
@@ -21,11 +22,11 @@ def shape_of(model: Any) -> Shape:
     def heads(layer: int) -> tuple[int, int]:
         if (point := points.get(Point(layer).name)) is None:
             return 0, 0
-        # Latent attention has values of a width of their own, by which the bridge does not split `hook_z`.
-        if width := getattr(unwrapped(model.blocks[layer].attn), "v_head_dim", None):
-            return cfg.n_heads, width
         split = point.hook_conversion
-        return getattr(split, "n_heads", cfg.n_heads), getattr(split, "d_head", cfg.d_head)
+        count, width = getattr(split, "n_heads", cfg.n_heads), getattr(split, "d_head", cfg.d_head)
+        if value_width(model.blocks[layer]) not in (None, width):
+            raise ModelError("This bridge's hook_z cuts the heads in the wrong places. Load the model with load_model.")
+        return count, width
 
     return Shape.of(map(heads, range(cfg.n_layers)))
 
@@ -61,11 +62,13 @@ def pads_exactly(model: Any) -> bool:
 def own_attention(model: Any) -> str:
     """The fastest of Hugging Face's kinds of attention that is exact here. The fused one has no sinks or soft caps."""
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    return "sdpa" if model._supports_sdpa and not capped else "eager"
+    return "sdpa" if model._supports_sdpa and model._can_set_attn_implementation() and not capped else "eager"
 
 
 def last_start(config: Any) -> int:
     """The highest layer at which a pass can resume. Gemma's last layers take their keys and values from lower ones."""
+    if "indexed_attention" in _kinds(config):  # a layer may take its choice of tokens from any below it
+        return 0
     n_own = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
     if n_own == config.num_hidden_layers:
         return n_own

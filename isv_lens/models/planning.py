@@ -91,6 +91,8 @@ def plan_model(
             revision = Path(hf_hub_download(source, "config.json", revision=revision)).parent.name
         config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
     check_decoder(config, source)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ModelError(f"{source} is a {config.model_type} model, which does not load as a causal language model.")
     stored = getattr(config, "quantization_config", None)
     if stored and quantize:
         raise InputError(f"{source} is quantised already; leave --quantize out.")
@@ -100,7 +102,7 @@ def plan_model(
             config.quantization_config = stored
     with hub_errors(source), torch.device("meta"):
         skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    total, inner = skeleton.num_parameters(), skeleton.get_decoder().num_parameters(exclude_embeddings=True)
+    total, inner = skeleton.num_parameters(), _decoder(skeleton).num_parameters(exclude_embeddings=True)
 
     place = chosen_device or best_device()
     chosen_dtype = chosen_dtype or _best_dtype(place, total)
@@ -121,6 +123,11 @@ def plan_model(
             f"are free. Try {', '.join(ways)}."
         )
     return plan
+
+
+def _decoder(model: Any) -> Any:
+    """ModernBERT gives that name to its unembedding."""
+    return decoder if isinstance(decoder := model.get_decoder(), transformers.PreTrainedModel) else model.base_model
 
 
 def resolve(name: str | os.PathLike[str]) -> str:
@@ -153,7 +160,7 @@ def hub_errors(source: str) -> Iterator[None]:
     """Turn what transformers and the hub raise into one line that says what to do."""
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise ModelError(_explain(source, error)) from error
 
 

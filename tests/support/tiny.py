@@ -77,12 +77,12 @@ def gpt2():
     )
 
 
-def gemma4_text(kind=None, **changes):
+def gemma4_text(**changes):
     """As E2B and E4B: wide heads in the global layers, an embedding for each layer, and shared keys and values."""
     options = SIZES | _LOCAL | {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 30.0}
     options |= {"num_hidden_layers": 6, "layer_types": _LOCAL["layer_types"][:2] * 3, "num_kv_shared_layers": 2}
     options |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB}
-    return (kind or hf.Gemma4TextConfig)(**options | changes)
+    return hf.Gemma4TextConfig(**options | changes)
 
 
 def gemma4():
@@ -104,9 +104,16 @@ DELTA_NET |= {"linear_num_value_heads": 4, "num_hidden_layers": 6}
 DELTA_NET |= {"layer_types": ["linear_attention", "full_attention"] * 3}
 
 
-def qwen3_5():
+def qwen3_5_text(kind=None, **changes):
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
-    return hf.Qwen3_5TextConfig(**SIZES | DELTA_NET, head_dim=16, rope_parameters=rope)
+    return (kind or hf.Qwen3_5TextConfig)(**SIZES | DELTA_NET | changes, head_dim=16, rope_parameters=rope)
+
+
+def qwen3_5(kind=None, **text):
+    """Every published one has a vision tower."""
+    kind = kind or hf.Qwen3_5Config
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    return kind(text_config=qwen3_5_text(kind.sub_configs["text_config"], **text), vision_config=vision)
 
 
 def gpt_oss():
@@ -172,7 +179,8 @@ def make_tokenizer(template="gemma", bos="<bos>"):
 def random_model(config, seed=0):
     """Weights large enough that every part, norms and biases included, changes the output."""
     torch.manual_seed(seed)
-    model = hf.AutoModelForCausalLM.from_config(config)
+    drops_tower = config.model_type in ("qwen3_5", "qwen3_5_moe")
+    model = (hf.AutoModelForImageTextToText if drops_tower else hf.AutoModelForCausalLM).from_config(config)
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * (0.12 if weight.ndim > 1 else 0.1))
