@@ -81,7 +81,7 @@ def build_bridge(model: Any, tokenizer: Any, name: str) -> Any:
         tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
         with torch.no_grad():  # a part that the bridge expects, and this config lacks, shows only in a pass
             bridge(tokens, attention_mask=torch.ones_like(tokens))
-    except (ValueError, RuntimeError, AttributeError, TypeError) as error:
+    except (ValueError, RuntimeError, AttributeError, TypeError, ImportError) as error:
         raise ModelError(f"TransformerLens cannot wrap {name}: {first_line(error)}") from error
     return bridge
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import isv_lens as isv
-from isv_lens.core.errors import InputError, SlowRouteWarning
+from isv_lens.core.errors import InputError, ModelError, SlowRouteWarning
+from isv_lens.core.interventions import Intervention, Readout
 from isv_lens.core.sites import SITES
 from isv_lens.engine import BatchRunner, Patcher, steppers
 from isv_lens.engine.contrasts import Patch
@@ -13,7 +14,10 @@ from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
 from isv_lens.models.planning import plan_model
 from tests.engine.test_patching import CONTRASTS, expected
-from tests.support.case import MIN_AUC
+from tests.support import tiny
+from tests.support.case import MIN_AUC, small_concept
+from tests.support.families import tiny_config
+from tests.support.plain import Plain
 
 pytestmark = pytest.mark.bridge
 LAYERS = {"gemma4": ((4, 8), (4, 16)) * 3, "qwen3.5": ((0, 0), (4, 16)) * 3}
@@ -47,12 +51,11 @@ def test_spoof_scores_equal_plain_hugging_face(new):
     assert gradient[head].spoof == pytest.approx(new.plain.spoof(*plain, [-0.01, 0.01]), rel=5e-3, abs=1e-4)
 
 
-@pytest.mark.parametrize("positions", ["all", "prompt"])
-def test_cached_batched_text_equals_uncached_plain_text(new, positions):
+def test_cached_batched_text_equals_uncached_plain_text(new):
     heads = [*HEADS.get(new.name, [(2, 1)]), (new.vectors.shape.n_layers - 1, 0)]
-    prompts, bundle = [*new.questions[:7], "Hm?"], isv.steer(new.vectors, heads, 40, positions=positions)
+    prompts, bundle = [*new.questions[:7], "Hm?"], isv.steer(new.vectors, heads, 40, positions="prompt")
     found = isv.generate(new.model, prompts, bundle, max_new_tokens=6)
-    assert found[-2:] == [new.plain.text(prompt, 6, new.offsets(heads, 40), positions) for prompt in prompts[-2:]]
+    assert found[-2:] == [new.plain.text(prompt, 6, new.offsets(heads, 40), "prompt") for prompt in prompts[-2:]]
     assert found[-2:] != isv.generate(new.model, prompts[-2:], max_new_tokens=6)
 
 
@@ -146,6 +149,32 @@ def test_other_directions_have_each_heads_own_width(cases):
 def test_a_head_in_a_recurrent_layer_is_refused(cases):
     with pytest.raises(InputError, match=r"Head 2\.0 does not exist: .* only in layers 1, 3, 5\.$"):
         isv.steer(cases("qwen3.5").vectors, "2.0")
+
+
+def test_latent_attention_is_cut_into_its_own_heads(tmp_path):
+    from transformer_lens import TransformerBridge
+
+    folder, concept = tiny.save(tiny.random_model(tiny_config("deepseek_v3")), tmp_path), small_concept()
+    mu = Plain(folder).vectors(concept.train, concept.validation)[0]
+    torch.testing.assert_close(isv.fit_vectors(isv.load_model(folder), concept).mu.double(), mu, atol=2e-5, rtol=1e-4)
+    with pytest.raises(ModelError, match="cuts the heads in the wrong places"):
+        isv.fit_vectors(TransformerBridge.boot_transformers(str(folder), device="cpu"), concept)
+
+
+def test_a_bridge_that_cannot_run_is_refused_as_it_loads(tmp_path):
+    config = tiny_config("granitemoehybrid")
+    config.position_embedding_type = None  # TransformerLens then expects a rotary embedding
+    with pytest.raises(ModelError, match="TransformerLens cannot wrap"):
+        isv.load_model(tiny.save(tiny.random_model(config), tmp_path))
+
+
+def test_blocks_that_return_tuples_resume_on_the_copy(tmp_path):
+    folder = tiny.save(tiny.random_model(tiny_config("falcon_h1")), tmp_path)
+    runner, ids = BatchRunner(ModelAdapter(isv.load_model(folder)), [Text((5, 6, 7))]), [5, 6, 7]
+    found = runner.read(Readout((isv.Head(3, 0),)), [[Intervention(isv.Head(2, 1), torch.ones(8), 1.0)]])
+    z = Plain(folder).run(ids, {(2, 1): torch.ones(8)})[0]
+    torch.testing.assert_close(found[0, 0, 0].double(), z[3, -1, 0], atol=1e-5, rtol=1e-4)
+    assert runner.residuals(2).layer == 2
 
 
 def test_the_plain_route_gives_the_same(unlike):

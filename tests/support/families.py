@@ -9,17 +9,18 @@ from tests.support import tiny
 
 # Each setting is given only to a family that has it. Every expert is chosen, so that slopes have no jumps.
 _BY_VALUE = {
-    1: "n_group topk_group n_groups mamba_n_groups mamba_ngroups n_shared_experts num_shared_experts moe_num_shared_experts "
-    "first_k_dense_replace num_dense_layers",
+    1: "n_group topk_group n_groups mamba_n_groups mamba_ngroups n_shared_experts num_shared_experts "
+    "moe_num_shared_experts first_k_dense_replace num_dense_layers",
     2: "num_experts num_local_experts n_routed_experts moe_num_experts num_experts_per_tok moe_k "
     "linear_num_key_heads linear_num_value_heads index_n_heads",
     4: "n_layer n_layers num_layers n_head n_heads num_heads attention_heads rotary_dim qk_rope_head_dim",
     tiny.WINDOW: "sliding_window window_size attention_window_size attention_chunk_size",
-    8: "head_dim qk_nope_head_dim mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads n_mamba_heads mamba_d_head "
-    "mamba_head_dim linear_key_head_dim linear_value_head_dim index_head_dim hidden_size_per_layer_input",
+    8: "head_dim qk_nope_head_dim mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads n_mamba_heads "
+    "mamba_d_head mamba_head_dim linear_key_head_dim linear_value_head_dim index_head_dim "
+    "hidden_size_per_layer_input",
     12: "v_head_dim",
-    16: "kv_lora_rank q_lora_rank o_lora_rank moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
-    "moe_shared_expert_intermediate_size mamba_chunk_size chunk_size",
+    16: "kv_lora_rank q_lora_rank o_lora_rank moe_intermediate_size shared_expert_intermediate_size "
+    "shared_intermediate_size moe_shared_expert_intermediate_size mamba_chunk_size chunk_size",
     32: "n_embd d_model word_embed_proj_dim lru_width",
     48: "ffn_dim n_inner ffn_hidden_size intermediate_size_mlp",
     256: "n_positions n_ctx max_seq_len",
