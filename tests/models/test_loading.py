@@ -49,7 +49,7 @@ def test_a_refusal_by_the_hub_says_what_to_do(monkeypatch, name, error, advice):
 def test_multimodal_gemma_loads_without_its_vision_tower_or_a_subprocess(cases, monkeypatch):
     folder = cases("gemma3-multimodal").folder
     monkeypatch.setattr(subprocess, "Popen", None)
-    model = isv.load_model(folder)
+    model = isv.load_model(folder, device="cpu")  # choosing a device may ask nvidia-smi
     assert not [name for name, _ in model.named_parameters() if "vision" in name]
     assert "torchvision" not in sys.modules
 
