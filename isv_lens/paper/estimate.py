@@ -46,7 +46,7 @@ def work_of(
         scorings = protocol.search().most_scorings(shape or ANY_SHAPE)
         for_spoof = protocol.search().grid(shape or ANY_SHAPE)[0][-1] * per_score, 0
     else:
-        every = n_heads or (shape and shape.n_layers * shape.n_heads)
+        every = n_heads or (shape and shape.n_sites)
         if not (limits := [n for n in (protocol.most_heads(experiment.kind), every) if n]):
             return Work(None, 0, 0)
         scorings = protocol.mining(experiment.kind).most_scorings(min(limits), judged)

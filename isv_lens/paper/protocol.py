@@ -129,7 +129,7 @@ class Protocol:
             given = self.options.aucs(concept, self.setting(experiment.kind), source) | {"min_auc": _CHANCE_AUC}
         if experiment.kind == "iti":
             return _Search.of(self.search(), max_questions=sizes[0], max_test_questions=sizes[1], **given)
-        top_k = self.most_heads(experiment.kind) or shape.n_layers * shape.n_heads
+        top_k = self.most_heads(experiment.kind) or shape.n_sites
         return Mine.of(self.mining(experiment.kind), max_questions=max(sizes), top_k=top_k, **given)
 
     def settings(self, kind: Kind) -> dict[str, Any]:

@@ -73,3 +73,22 @@ def test_generate_steers_with_a_stored_bundle(run, unlike):
     isv.steer(unlike.vectors, heads, 40).save("bundle")
     done = run("generate", "--bundle", "bundle", "--max-new-tokens", 4, "Hm?")
     assert f"steered: {printable(unlike.plain.text('Hm?', 4, unlike.offsets(heads, 40)))}" in done.out
+
+
+FEW = ["--min-auc", 0, "--goal", "promote", "--alphas", 1, "--scorer", "likelihood", "--max-questions", 8]
+
+
+@only("qwen3.5")
+def test_iti_steers_no_more_heads_than_there_are(command, unlike):
+    heads = set(unlike.vectors.shape.all_heads())
+    assert f"from 1 to {len(heads)}," in command("iti", *FEW, "--ks", len(heads) + 1, code=1).err
+    command("iti", *FEW, "--rule", "paper", "--ranking", "probe", "--ks", len(heads))
+    assert {item.site for item in isv.load_bundle("out/bundles/iti-promote").interventions} == heads
+
+
+@only("gemma4")
+def test_heads_of_both_widths_are_probed_and_optimised(command, unlike):
+    assert isv.probe_accuracy(unlike.model, unlike.vectors, unlike.concept).shape == (6, 4)
+    command("compare", *FEW, "--ks", 16, "--steps", 1, "--methods", "optimised")
+    bundle = isv.load_bundle("out/bundles/compare-optimised-promote")
+    assert {len(item.tensor) for item in bundle.interventions} == {8, 16}

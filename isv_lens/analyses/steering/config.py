@@ -83,7 +83,7 @@ class GridOptions(HeldOutOptions):
     )
 
     def grid(self, shape: Shape) -> tuple[tuple[int, ...], tuple[float, ...]]:
-        n_heads = shape.n_layers * shape.n_heads
+        n_heads = shape.n_sites
         ks = sorted({min(k, n_heads) for k in PAPER_KS} if self.ks is None else set(self.ks))
         alphas = sorted(set(PAPER_ALPHAS if self.alphas is None else self.alphas))
         if not ks or not all(1 <= k <= n_heads for k in ks):
@@ -166,7 +166,7 @@ class Searching(Fit, GridOptions, Thresholds, ScorerOptions):
             usual["max_test_questions"] = VALIDATION_QUESTIONS
         elif job.loader.on_cpu:
             shape = job.loader.grid(self.site)
-            usual |= {"ks": [min(k, shape.n_layers * shape.n_heads) for k in CPU_KS], "alphas": CPU_ALPHAS}
+            usual |= {"ks": [min(k, shape.n_sites) for k in CPU_KS], "alphas": CPU_ALPHAS}
             usual |= {"max_questions": CPU_QUESTIONS, "max_test_questions": CPU_QUESTIONS}
         return type(self)(**usual | {name: value for name, value in given.items() if value is not None})
 

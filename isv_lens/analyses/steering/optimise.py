@@ -16,7 +16,7 @@ from torch import Tensor
 
 from isv_lens.analyses.steering.cells import SIGNS, Cell
 from isv_lens.analyses.steering.config import Learned
-from isv_lens.core.interventions import Steering
+from isv_lens.core.interventions import Steering, padded
 from isv_lens.data import Row, questions
 from isv_lens.engine import BatchRunner, Pass
 from isv_lens.engine.guards import check_finite
@@ -77,7 +77,7 @@ def learn(
     # The concept's own questions anchor it too: that is where its text must stay sound.
     anchors = own_answers(task, [*ANCHORS, *questions(task.rows, "open-ended")[: len(ANCHORS)]])
     allowed = task.runner(anchors).diverge(start)
-    mu = torch.stack([item.tensor for item in start])
+    mu = _stacked(start)
     norms = mu.norm(dim=1, keepdim=True).clamp(min=1e-30)
     x = torch.ones(len(mu), 1) if learned == "coefficients" else mu / norms
     adam = torch.optim.Adam([x], _RATES[learned] / x.shape[1] ** 0.5, betas=(0.8, 0.99), maximize=True)
@@ -86,10 +86,7 @@ def learn(
     def slope(
         texts: Sequence[Text], weights: np.ndarray, of: Literal["log_prob", "divergence"]
     ) -> tuple[float, Tensor]:
-        now = [
-            replace(item, tensor=own)
-            for item, own in zip(start, x * (mu if learned == "coefficients" else norms), strict=True)
-        ]
+        now = _with_vectors(start, x * (mu if learned == "coefficients" else norms))
         value, gradient = weighted_gradient(task.runner(texts, gradients=True), now, torch.from_numpy(weights), of)
         return value, (gradient * mu).sum(1, keepdim=True) if learned == "coefficients" else gradient * norms
 
@@ -119,11 +116,11 @@ def weighted_gradient(
 ) -> tuple[float, Float[Tensor, "site width"]]:
     """The weighted sum of the answers' log-probabilities or divergences, and its gradient in each vector."""
     runner.use(item.site.kind for item in steering)
-    tensors = torch.stack([item.tensor for item in steering]).to(runner.lm.device).requires_grad_()
+    tensors = _stacked(steering).to(runner.lm.device).requires_grad_()
 
     @torch.enable_grad()
     def work(step: Pass) -> tuple[Tensor, Tensor]:
-        leaves = [[replace(item, tensor=tensor) for item, tensor in zip(steering, tensors, strict=True)]]
+        leaves = [_with_vectors(steering, tensors)]
         values = predict(step, leaves)[0, :, 0] if of == "log_prob" else diverge(step, leaves)[0]
         total = values @ weights[step.batch.texts].to(values)
         return total.detach(), torch.autograd.grad(total, tensors)[0]
@@ -137,7 +134,17 @@ def weighted_gradient(
 def _steering(start: Steering, x: Float[Tensor, "site width"], learned: Learned) -> Steering:
     if learned == "coefficients":
         return [replace(item, coefficient=item.coefficient * float(own)) for item, own in zip(start, x, strict=True)]
-    return [replace(item, tensor=own * item.tensor.norm()) for item, own in zip(start, x, strict=True)]
+    return _with_vectors(start, x * torch.stack([item.tensor.norm() for item in start])[:, None])
+
+
+def _stacked(steering: Steering) -> Float[Tensor, "site width"]:
+    """Heads may differ in width."""
+    width = max(len(item.tensor) for item in steering)
+    return torch.stack([padded(item.tensor, width) for item in steering])
+
+
+def _with_vectors(steering: Steering, vectors: Float[Tensor, "site width"]) -> Steering:
+    return [replace(item, tensor=own[: len(item.tensor)]) for item, own in zip(steering, vectors, strict=True)]
 
 
 def _draws(n: int, size: int, n_steps: int, rng: np.random.Generator) -> list[list[int]]:
