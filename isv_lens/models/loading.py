@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,7 +20,7 @@ from isv_lens.models.hooked import build_hooked_transformer
 from isv_lens.models.identity import end_tokens
 from isv_lens.models.locations import absolute
 from isv_lens.models.planning import TEXT_ONLY, Plan, Quantize, hub_errors, plan_model
-from isv_lens.models.quantized import check_quantized, prepare_quantized
+from isv_lens.models.quantized import check_quantized, prepare_quantized, same_rounding_everywhere
 from isv_lens.models.user_hooks import check_unhooked
 
 # Multimodal Gemma keeps its language model under one of these names, by the age of the checkpoint.
@@ -150,15 +150,15 @@ def _load_weights(plan: Plan) -> Any:
     if plan.config.model_type.removesuffix("_text") in TEXT_ONLY:
         options["key_mapping"] = _GEMMA_TEXT_KEYS
     if plan.quantize:
-        require_extra("bitsandbytes", "quantize")
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_8bit=plan.quantize == "8bit",
             load_in_4bit=plan.quantize == "4bit",
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=plan.dtype,
         )
+    rounding = same_rounding_everywhere() if plan.quantize else nullcontext()
     try:
-        with hub_errors(plan.source), no_load_report():
+        with rounding, hub_errors(plan.source), no_load_report():
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 plan.source,
                 revision=plan.revision,

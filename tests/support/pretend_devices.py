@@ -108,7 +108,10 @@ class PretendDevices(TorchFunctionMode):
         if (generator := kwargs.get("generator")) and getattr(generator, "kind", "cpu") != place.type != "meta":
             raise DeviceError(f"{name} on {place} got another device's generator.")
 
-        result = func(*args, **kwargs)
+        if gpus and name == "histc":  # CUDA alone takes integers, as transformers' experts know
+            result = func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+        else:
+            result = func(*args, **kwargs)
         if name in ("as_tensor", "asarray") and devices[:1] != [place] and (gpus or place != CPU):
             result = result.clone()
         for tensor in _tensors([result]) if place.type == "cuda" else ():
