@@ -16,6 +16,8 @@ from safetensors.torch import save_file
 
 import isv_lens as isv
 from isv_lens.core.errors import ModelError
+from isv_lens.exporting import procedure
+from isv_lens.scoring.effect import Effect
 from tests.benchmarks.common import show
 from tests.support import llama_cpp, tiny
 from tests.support.case import Case, small_concept
@@ -34,7 +36,8 @@ def subjects(folder):
     """For each model: its name and source, the model, a head bundle, and the questions to generate on."""
     for name in tiny.ARCHITECTURES:
         case = Case(name, folder / name)
-        yield name, case.folder, case.model, isv.steer(case.vectors, [(0, 1), (2, 0), (3, 3)], 6), []
+        heads = [head for head in case.vectors.shape.all_heads() if head.head == 1]
+        yield name, case.folder, case.model, isv.steer(case.vectors, heads, 6), []
     model = isv.load_model(SMOL, dtype="float32")
     yield "smollm2-135m", SMOL, model, isv.iti(isv.fit_vectors(model, small_concept()), 16, 2), QUESTIONS
 
@@ -130,6 +133,8 @@ if __name__ == "__main__":
     parser.add_argument("--memory", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    if not options.memory:  # the card's effect takes most of the time, and only its memory counts here
+        procedure.measure_effect = lambda *_: Effect(fingerprint="", drift=float("nan"))
     with tempfile.TemporaryDirectory() as scratch:
         if options.python:
             recipients(Path(scratch), options.python)

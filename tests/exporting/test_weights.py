@@ -1,7 +1,6 @@
 """How each architecture holds its steering, so that no server drops it; and whole-model ablation."""
 
 import json
-import math
 from functools import cache
 from types import SimpleNamespace
 
@@ -13,8 +12,6 @@ from safetensors.torch import load_file
 
 import isv_lens as isv
 from isv_lens.core.errors import InputError, ModelError
-from isv_lens.exporting import procedure
-from isv_lens.scoring.effect import Effect
 from tests.exporting.support import assert_steered, heads, without_direction
 from tests.support import llama_cpp, tiny
 from tests.support.case import small_concept
@@ -60,11 +57,6 @@ def subject(cases, tmp_path_factory):
         return SimpleNamespace(folder=folder, model=model, vectors=vectors, resid=resid)
 
     return make
-
-
-@pytest.fixture
-def unmeasured(monkeypatch):
-    monkeypatch.setattr(procedure, "measure_effect", lambda *_: Effect(fingerprint="", drift=math.nan))
 
 
 def ablated(case, out, **options):

@@ -1,0 +1,53 @@
+"""Each format is right or refused on heads of several widths, hybrids, attention sinks and scaled MLPs."""
+
+import json
+
+import pytest
+
+import isv_lens as isv
+from isv_lens.core.errors import ModelError
+from tests.exporting.support import assert_steered, script
+from tests.support.plain import Plain
+
+pytestmark = [pytest.mark.bridge, pytest.mark.usefixtures("unmeasured"), pytest.mark.filterwarnings("ignore:vLLM")]
+NAMES = ["gemma4", "qwen3.5", "gpt-oss", "granite"]
+
+
+def in_every_layer(case):
+    return [head for head in case.vectors.shape.all_heads() if head.head == 1]
+
+
+@pytest.mark.parametrize("name", [*NAMES, "gemma4-moe"])
+def test_hooks(cases, wide, name, tmp_path):
+    case, mlp, resid = cases(name), wide(name, "mlp"), wide(name, "resid")
+    bundle = isv.steer(case.vectors, in_every_layer(case), 3) + isv.ablate(case.vectors, (1, 2))
+    bundle += isv.steer(mlp, 0, 2) + isv.clamp(mlp, 2, 1.0) + isv.clamp(resid, 1, 2.0)
+    tokens = isv.tokenize(case.model, "Why?")
+    with script(isv.export(case.model, bundle, tmp_path / "out")).apply(case.plain.model):
+        assert_steered(case.plain.model(tokens).logits, case.model, bundle, tokens)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_weights(cases, wide, name, tmp_path):
+    case, mlp = cases(name), isv.steer(wide(name, "mlp"), 2, 2)
+    bundle = isv.steer(case.vectors, in_every_layer(case), 3) + (mlp if name == "granite" else [])
+    done, tokens = isv.export(case.model, bundle, tmp_path / "out", "weights"), isv.tokenize(case.model, "Why?")
+    assert_steered(Plain(done.path).model(tokens).logits, case.model, bundle, tokens)
+    (architecture,) = json.loads((done.path / "config.json").read_text())["architectures"]
+    assert architecture.startswith("Steered") == (name != "granite")
+    if name != "granite":
+        with pytest.raises(ModelError, match=r"normalises|cannot declare"):
+            isv.export(case.model, mlp, tmp_path / "mlp", "weights")
+        ablation = isv.ablate(wide(name, "resid"), 1, every_layer=True)
+        with pytest.raises(ModelError, match="No whole-model ablation"):
+            isv.export(case.model, ablation, tmp_path / "all", "weights", whole_model=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_gguf(cases, wide, name, tmp_path):
+    model, bundle, mlp = cases(name).model, isv.steer(wide(name, "resid"), 1, 2), isv.steer(wide(name, "mlp"), 2, 2)
+    if name == "gemma4":
+        with pytest.raises(ModelError, match="does more after its MLP"):
+            isv.export(model, mlp, tmp_path / "mlp", "gguf")
+    check = isv.export(model, bundle if name == "gemma4" else bundle + mlp, tmp_path / "out", "gguf").check
+    assert check.error < 1e-5 < 1e-2 < check.effect
