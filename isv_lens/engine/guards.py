@@ -1,33 +1,49 @@
-"""What surrounds every pass: no autocast, and one error each for a full device and a value that is not finite."""
+"""What surrounds every pass: full precision, sound kernels, and one error each for a full device and a NaN."""
 
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from isv_lens.core.errors import ModelError, NumericalError
 from isv_lens.models.adapter import ModelAdapter
 
 # Only CUDA has an exception for this. A CPU and Apple's MPS raise a plain RuntimeError.
 _NO_MEMORY = re.compile("DefaultCPUAllocator: |std::bad_alloc|out of memory|Invalid buffer size: ")
+# Not cuDNN's, which torch prefers on an H100. Its masked backward pass gives NaN at 64, 192, 320... keys
+# (github.com/pytorch/pytorch/issues/196678), and it plans anew for every shape, which is every step of generation.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
 
 @contextmanager
-def no_autocast() -> Iterator[None]:
-    """Compute in the tensors' own types, inside a caller's `torch.autocast` too. It also works as a decorator."""
+def full_precision() -> Iterator[None]:
+    """Compute in the tensors' own types, whatever autocast or TF32 the caller has on. It also works as a decorator."""
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
             stack.enter_context(torch.autocast(device, enabled=False))
+        for owner, name, exact in _precision_switches():
+            if (before := getattr(owner, name)) not in (exact, "none"):
+                stack.callback(setattr, owner, name, before)
+                setattr(owner, name, exact)
         yield
+
+
+def _precision_switches() -> list[tuple[Any, str, Any]]:
+    cuda, cudnn, onednn = (getattr(torch.backends, name) for name in ("cuda", "cudnn", "mkldnn"))
+    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
+        return [(owner, "allow_tf32", False) for owner in (cuda.matmul, cudnn)]
+    return [(owner, "fp32_precision", "ieee") for owner in (cuda.matmul, cudnn.conv, onednn.matmul, onednn.conv)]
 
 
 @contextmanager
 def running() -> Iterator[None]:
-    """Without gradients or autocast. Running out of memory raises `MemoryError`, on any device."""
+    """Without gradients, and at full precision. Running out of memory raises `MemoryError`, on any device."""
     try:
-        with torch.no_grad(), no_autocast():
+        with torch.no_grad(), full_precision(), sdpa_kernel(_ATTENTION):
             yield
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):

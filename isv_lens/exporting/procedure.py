@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from isv_lens.core.errors import InputError, ModelError, StorageError, check_option, first_line
 from isv_lens.core.storage import PathLike
 from isv_lens.data import Concept
-from isv_lens.engine import no_autocast
+from isv_lens.engine import full_precision
 from isv_lens.exporting import steering
 from isv_lens.exporting.ablation import Direction, ablated_direction, check_whole_model, remaining_hooks
 from isv_lens.exporting.card import write_card
@@ -53,7 +53,7 @@ class Export:
         return str(self.path)
 
 
-@no_autocast()
+@full_precision()
 def export(
     model: Model,
     bundle: Bundle,
