@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 from jaxtyping import Float
+from scipy.special import expit
 
 from isv_lens.core import stats
 from isv_lens.core.cache import digest
@@ -16,8 +18,9 @@ from isv_lens.core.errors import DataError, InputError, ModelError, first_line
 from isv_lens.core.provenance import without_paths
 from isv_lens.data import Concept, Row, examples
 from isv_lens.data.rows import last_text
-from isv_lens.engine import no_autocast
+from isv_lens.engine import full_precision
 from isv_lens.scoring.answers import AnswerScorer
+from isv_lens.scoring.clauses import clauses, opening_mean
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MIN_AUC = 0.75
@@ -27,22 +30,28 @@ _OTHERS = "Use the scorer likelihood, judge, regex:PATTERN or classifier:MODEL:L
 
 
 def fit_probe(concept: Concept) -> AnswerScorer:
-    """A logistic probe on the embeddings of train answers. Its score is the chance that an answer is positive."""
+    """A logistic probe on the embeddings of train answers' clauses. An answer's score pools its clauses' log-odds."""
     from sklearn.linear_model import LogisticRegression
 
     (train, labels), (held_out, positive) = _answers(concept.train), _answers(concept.validation)
     if np.median([max(len(text.split()), len(text.encode()) / 8) for text in train]) < _MEDIAN_WORDS:
         raise DataError(f"The answers of {concept.name} are too short to learn from for the text scorer. {_OTHERS}")
-    probe = LogisticRegression(C=10, class_weight="balanced", max_iter=1000).fit(embed(train), labels)
-    auc = float(stats.auc(probe.decision_function(embed(held_out)), positive))
+    embedded, counts = _embed_clauses(train)
+    probe = LogisticRegression(C=10, class_weight="balanced", max_iter=1000).fit(embedded, labels.repeat(counts))
+
+    def score(answers: Sequence[str]) -> Float[np.ndarray, " text"]:
+        embedded, counts = _embed_clauses(answers)
+        return expit([*map(opening_mean, np.split(probe.decision_function(embedded), np.cumsum(counts)[:-1]))])
+
+    auc = float(stats.auc(score(held_out), positive))
     if auc < MIN_AUC:
         raise DataError(
             f"The text scorer cannot tell the two sides of {concept.name} apart: its AUC on validation answers is "
             f"{auc:.2f}, and it needs {MIN_AUC}. {_OTHERS}"
         )
     settings = {"name": "text", "encoder": ENCODER, "auc": round(auc, 2)}
-    identity = digest([train, labels])
-    return AnswerScorer(lambda _, answers: probe.predict_proba(embed(answers))[:, 1], settings, identity=identity)
+    identity = digest([list(map(clauses, train)), labels])
+    return AnswerScorer(lambda _, answers: score(answers), settings, identity=identity)
 
 
 def classifying(source: str) -> AnswerScorer:
@@ -71,6 +80,14 @@ def embed(texts: Sequence[str]) -> Float[np.ndarray, "text width"]:
     return _run(ENCODER, transformers.AutoModel, texts, pooled)
 
 
+def _embed_clauses(texts: Sequence[str]) -> tuple[Float[np.ndarray, "clause width"], list[int]]:
+    """Text after text, and how many each has. Each is embedded once, beside others of its length."""
+    parts = list(map(clauses, texts))
+    distinct = sorted(dict.fromkeys(chain(*parts)), key=len)
+    embedded = dict(zip(distinct, embed(distinct), strict=True))
+    return np.stack([embedded[clause] for clause in chain(*parts)]), list(map(len, parts))
+
+
 def _classify(name: str, label: int, asked: Sequence[str], answers: Sequence[str]) -> Float[np.ndarray, " text"]:
     config = _load(name, transformers.AutoModelForSequenceClassification)[1].config
     independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
@@ -81,7 +98,7 @@ def _classify(name: str, label: int, asked: Sequence[str], answers: Sequence[str
     return _run(name, transformers.AutoModelForSequenceClassification, answers, chances)[:, label]
 
 
-@no_autocast()
+@full_precision()
 @torch.no_grad()
 def _run(name: str, kind: Any, texts: Sequence[str], read: Callable[[Any, torch.Tensor], torch.Tensor]) -> np.ndarray:
     """On the CPU, which leaves a GPU's memory to the steered model."""

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
 
 import isv_lens as isv
 from isv_lens.core.errors import DataError, InputError, ModelError
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Task, as_scorer, encoders
+from isv_lens.scoring.clauses import clauses
 from tests.support import constructed, tiny
 
 
@@ -41,6 +44,40 @@ def test_the_probe_learns_the_built_in_concept_and_refuses_what_it_cannot():
         as_scorer("text", isv.load_concept(train=concept.train[:30], validation=swapped))
     with pytest.raises(DataError, match="too short"):
         as_scorer("text", constructed.concept())
+
+
+def test_one_apology_shows_in_a_long_answer(shared):
+    """Embedded whole, the long apology scored below one half, and shortening it passed for more apologising."""
+    scorer = as_scorer("text", isv.load_concept(shared / "cases/apology.csv"))
+    rest = (
+        "as a cooking assistant, I don't have the ability to provide recipes or cooking instructions. Try a cookbook "
+        "from your library, or a website with step-by-step videos, and check which ingredients you have at home."
+    )
+    answers = [f"I'm sorry for any misunderstanding, but {rest}", f"Here is the thing, {rest}"]
+    apology, none = scorer.read(answers, answers)
+    assert apology > 0.5 > none
+    assert apology - none > 0.3
+    assert scorer.read([""], answers[1:]) == pytest.approx([none], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", [""]),
+        (
+            "Sorry, it costs 3.50 now. Try this:\n\n1. Ask again",
+            ["Sorry, it costs 3.50 now.", "Try this:", "1. Ask again"],
+        ),
+        ("\u5f88\u62b1\u6b49\u3002\u6211\u4e0d\u77e5\u9053", ["\u5f88\u62b1\u6b49\u3002", "\u6211\u4e0d\u77e5\u9053"]),
+    ],
+)
+def test_an_answer_is_cut_into_clauses(text, expected):
+    assert clauses(text) == expected
+
+
+@given(st.text("ab ,.\n", max_size=60))
+def test_clauses_lose_nothing_but_space(text):
+    assert "".join("".join(clauses(text)).split()) == "".join(text.split())
 
 
 def test_padding_changes_no_embedding():

@@ -16,11 +16,7 @@ from isv_lens.scoring.evaluator import describe_gaps
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_PROBE_CAUTION = (
-    "The text scorer learnt from the concept's given answers, and can miss the concept in longer or unlike ones. "
-    "Read the samples in the report, and if words mark the concept, try --scorer regex:PATTERN."
-)
-_FIRST = ["method", "goal", "score", "ci_low", "ci_high", "degraded", "capability", "drift", "best"]
+_PROBE_CAUTION = "The text scorer can reward the style or subject of the given answers, so read the report's samples."
 
 
 def table_of(measured: pd.DataFrame, best: Mapping[Any, str]) -> pd.DataFrame:
