@@ -30,7 +30,7 @@ class Cell:
     effect: float = math.nan  # the lead over the unsteered model towards the goal, on the same questions
     capability: float = math.nan
     added_degraded: float = math.nan
-    values: Float[np.ndarray, " row"] = field(default_factory=lambda: np.empty(0))
+    effects: Float[np.ndarray, " row"] = field(default_factory=lambda: np.empty(0))
 
     @property
     def treatment(self) -> Treatment:
@@ -41,9 +41,9 @@ class Cell:
         return len(self.made.interventions) if isinstance(self.made, Bundle) else 0
 
     def record(self, evaluator: Evaluator, outcome: Outcome, unsteered: Outcome) -> None:
-        self.values, self.degraded = for_goal(evaluator, outcome, self.goal), self.degraded or outcome.degraded
-        self.score = known_mean(self.values)
-        self.effect = known_mean(effects(evaluator, outcome, unsteered, self.goal))
+        self.effects = effects(evaluator, outcome, unsteered, self.goal)
+        self.score, self.effect = known_mean(for_goal(evaluator, outcome, self.goal)), known_mean(self.effects)
+        self.degraded = self.degraded or outcome.degraded
         if outcome.flagged is not None:
             self.degraded_share = outcome.details.get("share", float(outcome.flagged.mean()))
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from isv_lens.analyses.steering.cells import SIGNS, Cell, Contest, Line, treatments
+from isv_lens.analyses.steering.cells import Cell, Contest, Line, treatments
 from isv_lens.analyses.steering.limits import Limits
 from isv_lens.scoring.damage import QUIZ_TOKENS
 from isv_lens.scoring.fluency import N_TOKENS
@@ -114,7 +114,7 @@ def _half(line: Line) -> int:
 
 
 def _is_better(weaker: Cell, stronger: Cell) -> bool:
-    leads = SIGNS[weaker.goal] * (weaker.values - stronger.values)
+    leads = weaker.effects - stronger.effects
     leads = leads[np.isfinite(leads)]
     if weaker.degraded or stronger.degraded or not len(leads):
         return False

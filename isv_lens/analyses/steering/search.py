@@ -133,7 +133,7 @@ class Search:
     def grid(self) -> pd.DataFrame:
         """Each cell that was tried on validation."""
         rows = [
-            (contest.method, contest.goal, *attrgetter(*_GRID_COLUMNS)(cell), len(cell.values), cell is contest.chosen)
+            (contest.method, contest.goal, *attrgetter(*_GRID_COLUMNS)(cell), len(cell.effects), cell is contest.chosen)
             for contest in self.contests
             for cell in contest.cells
         ]
