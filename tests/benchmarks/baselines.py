@@ -94,12 +94,14 @@ class TunedLoop(Baseline):
             if len(seen) == len(layers):
                 raise Done
 
-        rotary = decoder.rotary_emb(hidden, torch.arange(hidden.shape[1], device=self.device)[None])
+        positions = torch.arange(hidden.shape[1], device=self.device)[None]
+        kinds = decoder.config.layer_types if "full_attention" in decoder.config.rope_parameters else None
+        rotary = {kind: decoder.rotary_emb(hidden, positions, *filter(None, [kind])) for kind in set(kinds or [None])}
         with ExitStack() as stack, suppress(Done):
             for layer, hook in [(head[0], steer), *((layer, read) for layer in layers)]:
                 stack.enter_context(decoder.layers[layer].self_attn.o_proj.register_forward_pre_hook(hook))
-            for block in decoder.layers[head[0] :]:
-                hidden = block(hidden, position_embeddings=rotary)
+            for i in range(head[0], len(decoder.layers)):
+                hidden = decoder.layers[i](hidden, position_embeddings=rotary[kinds and kinds[i]])
         return seen
 
 

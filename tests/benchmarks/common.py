@@ -4,13 +4,17 @@ import argparse
 import os
 import platform
 import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+import transformers as hf
 
 import isv_lens as isv
+from isv_lens.models.planning import plan_model
+from isv_lens.models.random_weights import plan_random, random_model
 
 FILES = {"myopia": "myopic-reward.json", "refusal": "refusal.json", "wealth": "wealth-seeking-inclination.lm.jsonl"}
 
@@ -20,6 +24,29 @@ def parser(description):
     options.add_argument("--device", default="cpu")
     options.add_argument("--dtype", default="float32")
     return options
+
+
+def model_parser(description):
+    options = parser(description)
+    options.add_argument("--model", default="smollm2-135m")
+    options.add_argument("--random-weights", action="store_true")
+    return options
+
+
+@cache
+def _models(name, device, dtype, random_weights):
+    if not random_weights:
+        plan = plan_model(name, device, dtype)
+        plain = hf.AutoModelForCausalLM.from_pretrained(plan.source, dtype=plan.dtype).to(device).eval()
+        return isv.load_model(plain), plain
+    texts = [" ".join([row.prompt, *row.positive, *row.negative]) for row in concept("myopia").train]
+    plain, tokenizer = random_model(plan_random(name, device, dtype), texts)
+    return isv.load_model(plain, tokenizer=tokenizer), plain
+
+
+def models(options):
+    """isv-lens's model, and the Hugging Face model whose weights it shares."""
+    return _models(options.model, options.device, options.dtype, options.random_weights)
 
 
 def source(name):

@@ -2,15 +2,13 @@
 
 from contextlib import ExitStack
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 
 import isv_lens as isv
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Task
-from tests.benchmarks import baselines
-from tests.benchmarks.common import concept, parser, show, show_machine, timed
+from tests.benchmarks.common import concept, model_parser, models, show, show_machine, timed
 from tests.support.case import padded
 
 TARGET = 4
@@ -28,11 +26,10 @@ def hugging_face_text(model, prompts, bundle, n):
     return [tuple(row[: [*row, end].index(end)]) for row in found.tolist()]
 
 
-def rows(options=SimpleNamespace(device="cpu", dtype="float32")):  # noqa: B008
+def rows(options):
     """Yields (job, beside, ratio, target). No answer is stopped early, so both sides write the same text."""
-    model, data = isv.load_model("smollm2-135m", device=options.device, dtype=options.dtype), concept("myopia", 16, 32)
+    (model, other), data = models(options), concept("myopia", 16, 32)
     vectors, task = isv.fit_vectors(model, data, progress=False), Task(ModelAdapter(model), data.validation)
-    other = baselines.hugging_face(task.lm.info.name, options)
     cells = [isv.iti(vectors, k, alpha) for k in (16, 32, 64) for alpha in (0.25, 0.5, 1, 2)]
     for bundles, n_questions, n_tokens in ((cells[::2], 8, 64), (cells[1::4], 32, 128)):
         prompts = [row.prompt for row in task.rows[:n_questions]]
@@ -47,8 +44,9 @@ def rows(options=SimpleNamespace(device="cpu", dtype="float32")):  # noqa: B008
 
 
 if __name__ == "__main__":
-    options = parser(__doc__).parse_args()
+    options = model_parser(__doc__).parse_args()
     show_machine(options)
     show(
-        "SmolLM2-135M, myopia", [dict(zip(("job", "beside", "ratio", "target"), r, strict=True)) for r in rows(options)]
+        f"{options.model}, myopia",
+        [dict(zip(("job", "beside", "ratio", "target"), r, strict=True)) for r in rows(options)],
     )

@@ -79,9 +79,9 @@ def every_point_sampled(model, vectors, questions, mined):
     return seconds + took / 2 * np.mean(sound * (1 + truth["selected"])), truth
 
 
-def rows(model=None, n_heads=16, n_questions=128, whole=False):
+def rows(options, n_heads=16, n_questions=128, whole=False):
     """Yields (job, beside, ratio, target), and prints the share of the effect."""
-    model, concept = model or isv.load_model("smollm2-135m"), common.concept("myopia", 64, n_questions)
+    model, concept = common.models(options)[0], common.concept("myopia", 64, n_questions)
     vectors = isv.fit_vectors(model, concept, progress=False)
     mine = partial(isv.mine, model, vectors, concept, spread(vectors, n_heads), max_questions=n_questions)
     with timing_the_text_check() as checks:
@@ -110,12 +110,11 @@ def rows(model=None, n_heads=16, n_questions=128, whole=False):
 
 
 if __name__ == "__main__":
-    parser = common.parser(__doc__)
+    parser = common.model_parser(__doc__)
     parser.add_argument("--heads", type=int, default=16)
     parser.add_argument("--questions", type=int, default=128)
     parser.add_argument("--whole", action="store_true", help="also mine every point")
     given = parser.parse_args()
     common.show_machine(given)
-    loaded = isv.load_model("smollm2-135m", device=given.device, dtype=given.dtype)
-    table = rows(loaded, given.heads, given.questions, given.whole)
+    table = rows(given, given.heads, given.questions, given.whole)
     common.show("Mining", [dict(zip(("job", "beside", "ratio", "target"), row, strict=True)) for row in table])

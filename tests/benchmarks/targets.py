@@ -1,4 +1,4 @@
-"""Each speed target beside its measured ratio, on SmolLM2-135M. Run it on a quiet machine.
+"""Each speed target beside its measured ratio, by default on SmolLM2-135M. Run it on a quiet machine.
 
 isv-lens is timed on its default call, set-up included. A loop is timed on one steered pass over a few questions,
 without its set-up, and multiplied by its 21 alphas and by the questions and heads. Except in `scores`, or with --whole,
@@ -21,9 +21,19 @@ from isv_lens.engine import BatchRunner
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Chat
 from tests.benchmarks import baselines
-from tests.benchmarks.common import concept, distinct_rows, parser, show, show_machine, source, spread_heads, timed
+from tests.benchmarks.common import (
+    concept,
+    distinct_rows,
+    model_parser,
+    models,
+    show,
+    show_machine,
+    source,
+    spread_heads,
+    timed,
+)
 
-MODEL, N_ALPHAS, LOOP_QUESTIONS = "smollm2-135m", 21, 32
+N_ALPHAS, LOOP_QUESTIONS = 21, 32
 # For the first release, in a process of its own. It prints when each head was done.
 RELEASED = """
 import json, sys, time, isv_lens as isv
@@ -36,19 +46,22 @@ print(json.dumps([time.perf_counter() - start for _ in response.sweep(job["heads
 """
 
 
-@cache
 def model():
-    return isv.load_model(MODEL, device=OPTIONS.device, dtype=OPTIONS.dtype)
+    return models(OPTIONS)[0]
 
 
-@cache
 def hugging_face():
-    return baselines.hugging_face(ModelAdapter(model()).info.name, OPTIONS)
+    return models(OPTIONS)[1]
 
 
 @cache
 def vectors(name="myopia"):
-    return isv.fit_vectors(model(), concept(name, 64, 64), progress=False)
+    """Random weights detect little, so there the best sixth of the heads are downstream."""
+    fitted = isv.fit_vectors(model(), concept(name, 64, 64), progress=False)
+    if not OPTIONS.random_weights:
+        return fitted
+    threshold = {"downstream_auc": float(fitted.auc.quantile(5 / 6))}
+    return replace(fitted, provenance=fitted.provenance.model_copy(update=threshold))
 
 
 def some_of(heads, whole=False):
@@ -127,10 +140,7 @@ def hooked():
 
 def flags():
     return [
-        "--device",
-        OPTIONS.device,
-        "--dtype",
-        OPTIONS.dtype,
+        *(f"--{name}={getattr(OPTIONS, name)}" for name in ("model", "device", "dtype")),
         *["--whole"] * OPTIONS.whole,
         *["--stability"] * OPTIONS.stability,
     ]
@@ -145,7 +155,7 @@ def released():
             continue
         rows, heads = distinct_rows(name, 256), spread_heads(vectors(name), 32)
         asked = [row.prompt for row in (rows if OPTIONS.whole else rows[:64])]
-        given = {"model": MODEL, "device": OPTIONS.device, "dtype": OPTIONS.dtype, "source": source(name)}
+        given = {"model": OPTIONS.model, "device": OPTIONS.device, "dtype": OPTIONS.dtype, "source": source(name)}
         given |= {"questions": asked, "heads": [str(head) for head in some_of(heads)]}
         done = subprocess.run(
             [sys.executable, "-c", RELEASED],
@@ -191,8 +201,8 @@ def worst():
 
 
 def rows_of(module):
-    """Another benchmark's `rows()`, which yields (job, beside, ratio, target)."""
-    return importlib.import_module(f"tests.benchmarks.{module}").rows()
+    """Another benchmark's `rows(options)`, which yields (job, beside, ratio, target)."""
+    return importlib.import_module(f"tests.benchmarks.{module}").rows(OPTIONS)
 
 
 ROWS = {
@@ -208,7 +218,7 @@ ROWS = {
 }
 
 if __name__ == "__main__":
-    options = parser(__doc__)
+    options = model_parser(__doc__)
     options.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
     options.add_argument("--whole", action="store_true", help="steer every head")
     options.add_argument("--stability", action="store_true", help="with stability, as the command has by default")
