@@ -41,6 +41,8 @@ from .data import load_rows as load_rows
 from .data import save_rows as save_rows
 from .data.pairs import Pair as Pair
 from .data.summary import describe_rows as describe_rows
+from .diagnostics.compute import Check as Check
+from .diagnostics.compute import check as check
 from .exporting import Export as Export
 from .exporting import export as export
 from .hooks import Bundle as Bundle

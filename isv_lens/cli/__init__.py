@@ -10,9 +10,10 @@ import typer
 
 from isv_lens import analyses
 from isv_lens.analyses.analysis import ANALYSES
-from isv_lens.cli import bundles, data, runs, sample_size
+from isv_lens.cli import bundles, check, data, runs, sample_size
 from isv_lens.cli.flags import with_flags
 from isv_lens.core.errors import IsvLensError
+from isv_lens.diagnostics.config import CheckOptions
 from isv_lens.paper.config import ReproduceOptions
 from isv_lens.run.options import ConceptOptions, ModelOptions
 
@@ -25,6 +26,7 @@ app.command("export")(with_flags(bundles.export, model=ModelOptions, concept_opt
 app.add_typer(bundles.app, name="bundle")
 app.command("reproduce")(with_flags(runs.reproduce, options=ReproduceOptions))
 app.command("report")(runs.report)
+app.command("check")(with_flags(check.command, options=CheckOptions))
 app.command("sample-size")(sample_size.command)
 app.add_typer(data.app, name="data")
 

@@ -30,6 +30,7 @@ T = TypeVar("T")
 # The plain route's attention is eager, and its memory grows with the square of the length. So it checks only this many
 # tokens. Beyond them, the model's copy runs as Hugging Face would run it, and is the reference.
 SHORT = 128
+DISAGREES = "the short cut disagrees with a plain pass"
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def short_cut(lm: ModelAdapter, job: str, length: int, build: Callable[[], T], c
                 built = build()
                 if known and known.length >= length:
                     return built
-                fault = None if check(built) else "the short cut disagrees with a plain pass"
+                fault = None if check(built) else DISAGREES
         except NumericalError:
             raise
         except MemoryError:  # this says nothing about the short cut, so it is not remembered

@@ -6,7 +6,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-_EFFECT_LIMIT = 0.35  # on SmolLM2-135M in bf16, a sound route is at 0.14 and one that drops the steering at 0.76
+
+def tolerance(dtype: torch.dtype, is_effect: bool = False) -> float:
+    """The relative error that rounding explains, in values or in a steering's effect on them.
+
+    On SmolLM2-135M in bf16, a sound route's effect is off by 0.14, and that of one that drops the steering by 0.76.
+    """
+    return 1e-3 if dtype.itemsize >= 4 else 0.35 if is_effect else 0.15
 
 
 def agree(
@@ -16,9 +22,9 @@ def agree(
     spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
     errors = ((found - expected).norm(dim=-1) / (spread + 1e-3)).reshape(len(found), -1)
     if dtype.itemsize >= 4:
-        return bool(errors.max() <= 1e-3)
+        return bool(errors.max() <= tolerance(dtype))
     # Half precision leaves a few percent, and more in a single layer. A real fault carries on upwards.
-    return bool(errors.mean(1).max() <= 0.15)
+    return bool(errors.mean(1).max() <= tolerance(dtype))
 
 
 def agree_when_steered(
@@ -27,7 +33,7 @@ def agree_when_steered(
     """`agree`, for an unsteered and a steered run. In half precision, a lost steering could pass for rounding."""
     if dtype.itemsize >= 4:
         return agree(found.flatten(0, 1), expected.flatten(0, 1), dtype)
-    return agree(found[0], expected[0], dtype) and effect_error(found, expected) <= _EFFECT_LIMIT
+    return agree(found[0], expected[0], dtype) and effect_error(found, expected) <= tolerance(dtype, True)
 
 
 def effect_error(found: Float[Tensor, "2 text *layer width"], expected: Float[Tensor, "2 text *layer width"]) -> float:

@@ -43,7 +43,7 @@ class DeviceOptions(Config):
         return arguments
 
 
-class ModelOptions(DeviceOptions):
+class LoadOptions(DeviceOptions):
     model: Any = option(
         None,
         "gemma-3-12b, qwen-2.5-14b, olmo-3-7b, smollm2-135m, -360m or -1.7b; a hub id; or a folder.",
@@ -52,6 +52,9 @@ class ModelOptions(DeviceOptions):
     )
     revision: str | None = option(None, "A branch, tag or commit on the hub.", "Model")
     adapter: Any = option(None, "A PEFT adapter's folder or hub id, merged on load.", "Model")
+
+
+class ModelOptions(LoadOptions):
     transfer: bool = option(False, "Accept vectors that were fitted on another model.", "Model", flag="--transfer")
 
 

@@ -1,4 +1,4 @@
-"""Every command on one and on two pretend GPUs gives what it gives on the CPU.
+"""Every command on one and on two pretend GPUs, and on a real one if there is one, gives what it gives on the CPU.
 
 To add one, put it in `COMMANDS`. Give each size whose default depends on the device.
 """
@@ -18,6 +18,7 @@ from tests.support.case import MIN_AUC, small_concept
 from tests.support.pretend_devices import DeviceError, pretend_devices
 from tests.support.scripted import script_quiz
 
+REAL, needs_gpu = "real", pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 FEW = {"min_auc": MIN_AUC, "max_questions": 8}
 HEADS = FEW | {"heads": "0.1,1.2"}
 SEARCH = FEW | {"ks": [2], "alphas": [1], "goal": "promote", "max_test_questions": 8, "method": "gradient"}
@@ -61,6 +62,7 @@ COMMANDS = {
     "layers": lambda run: run.layers(layers=[0, 1, 2], max_questions=4, max_drift=100),
     "diff": lambda run: run.diff(other=run.path.parents[1] / "other", **HEADS, max_samples=100),
     "generate": generate,
+    "check": lambda run: [(row.job, row.verdict) for row in isv.check(run.model, progress=False).rows],
     "export hooks": lambda run: export(run, "hooks", "head"),
     "export weights": lambda run: export(run, "weights", "head"),
     "export gguf": lambda run: export(run, "gguf", "resid"),
@@ -86,14 +88,16 @@ def outcome(llama, tmp_path_factory):
 
     @cache
     def loader(n):
-        return isv.Run(llama.folder, device="auto" if n else "cpu", dtype="float32", progress=False).loader
+        return isv.Run(
+            llama.folder, device={0: "cpu", REAL: "cuda"}.get(n, "auto"), dtype="float32", progress=False
+        ).loader
 
     @cache
     def call(command, n):
-        with pretend_devices(n) if n else nullcontext() as gpus:
+        with pretend_devices(n) if n in (1, 2) else nullcontext() as gpus:
             run = isv.Run(loader(n), small_concept(), root / str(n) / command, progress=False)
             assert {str(weight.device) for weight in run.model.parameters()} == (
-                {f"cuda:{i}" for i in range(n)} or {"cpu"}
+                {f"cuda:{i}" for i in range(1 if n == REAL else n)} or {"cpu"}
             )
             found = COMMANDS[command](run)
             return found.csv_files() if isinstance(found, isv.Result) else {command: pd.DataFrame(found)}, gpus
@@ -101,11 +105,11 @@ def outcome(llama, tmp_path_factory):
     return call
 
 
-@pytest.mark.parametrize("n", [1, pytest.param(2, marks=pytest.mark.bridge)])
+@pytest.mark.parametrize("n", [1, pytest.param(2, marks=pytest.mark.bridge), pytest.param(REAL, marks=needs_gpu)])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_gives_the_cpus_values(outcome, command, n):
     (expected, _), (found, gpus) = outcome(command, 0), outcome(command, n)
-    assert not gpus.readers & IN_A_PASS
+    assert n == REAL or not gpus.readers & IN_A_PASS
     assert found.keys() == expected.keys()
     assert any(len(table) for table in expected.values())
     for name, table in expected.items():
