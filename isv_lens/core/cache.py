@@ -8,16 +8,12 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from pydantic import BaseModel
 
 from isv_lens.core.errors import InputError
-
-C = TypeVar("C")
-U = TypeVar("U")
-R = TypeVar("R")
 
 
 class Store(Protocol):
@@ -31,7 +27,7 @@ class Store(Protocol):
 class Workers(Protocol):
     """This process, or what `ray_workers` gives."""
 
-    def map(self, context: C, work: Callable[[C, U], R], units: Sequence[U]) -> Iterator[tuple[int, R]]:
+    def map[C, U, R](self, context: C, work: Callable[[C, U], R], units: Sequence[U]) -> Iterator[tuple[int, R]]:
         """Each unit's index and `work(context, unit)`, as each is done. Units start in the order given.
 
         A worker keeps its copy of `context` between units, with whatever that has cached.
@@ -39,14 +35,14 @@ class Workers(Protocol):
 
 
 class _Here:
-    def map(self, context: C, work: Callable[[C, U], R], units: Sequence[U]) -> Iterator[tuple[int, R]]:
+    def map[C, U, R](self, context: C, work: Callable[[C, U], R], units: Sequence[U]) -> Iterator[tuple[int, R]]:
         return ((i, work(context, unit)) for i, unit in enumerate(units))
 
 
 HERE: Workers = _Here()
 
 
-def call(workers: Workers, work: Callable[[], R]) -> R:
+def call[R](workers: Workers, work: Callable[[], R]) -> R:
     """A step whose result is not kept in the cache, on a worker."""
     ((_, result),) = workers.map(work, lambda step, _: step(), [None])
     return result
@@ -68,7 +64,7 @@ class Cache:
         """The same cache, for units that also depend on `facts`."""
         return dataclasses.replace(self, scope=digest([self.scope, facts]))
 
-    def each(self, context: C, work: Callable[[C, U], Any], units: Sequence[U]) -> Iterator[tuple[int, Any]]:
+    def each[C, U](self, context: C, work: Callable[[C, U], Any], units: Sequence[U]) -> Iterator[tuple[int, Any]]:
         """Each unit's index and value: first the stored ones, then the others as each is done. Equal units run once.
 
         A value is whatever `work` returns, as JSON gives it back, so that arrays and tuples become lists.
@@ -85,7 +81,7 @@ class Cache:
             value = self._keep(keys[done], result)
             yield from ((i, value) for i in waiting[keys[done]])
 
-    def map(
+    def map[C, U](
         self,
         context: C,
         work: Callable[[C, U], Any],
@@ -98,7 +94,7 @@ class Cache:
             advance(i)
         return values
 
-    def map_together(
+    def map_together[C, U](
         self,
         context: C,
         work: Callable[[C, Sequence[U]], Sequence[Any]],
@@ -117,7 +113,7 @@ class Cache:
             advance(len(results))
         return [values[key] for key in keys]
 
-    def lacks(self, units: Sequence[U]) -> list[U]:
+    def lacks[U](self, units: Sequence[U]) -> list[U]:
         """The units that are still to be run."""
         return [unit for unit in units if self.store.get(digest([self.scope, unit])) is None]
 

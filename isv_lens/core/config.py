@@ -3,13 +3,12 @@
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from isv_lens.core.errors import InputError, IsvLensError
 
-F = TypeVar("F", bound=Callable[..., Any])
 _LONGEST_RANGE = 10_000
 _PLAINER = {
     "Input should": "must",
@@ -70,7 +69,7 @@ def option(
     return Field(default, description=help, json_schema_extra=extra, **limits)
 
 
-def takes(*configs: type[Config]) -> Callable[[F], F]:
+def takes[F: Callable[..., Any]](*configs: type[Config]) -> Callable[[F], F]:
     """Spell out a function's `**options` as the fields of `configs`, for `help` and for completion in notebooks."""
 
     def decorate(function: F) -> F:

@@ -65,7 +65,7 @@ class Samples(NamedTuple):
 def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Plain aligned text, which reads the same in a terminal, a log and a pipe."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in (header, *rows))
+    return "\n".join("  ".join(map(str.rjust, row, widths, strict=True)).rstrip() for row in (header, *rows))
 
 
 def printable(text: str) -> str:

@@ -181,7 +181,7 @@ def as_head(value: Any, kind: Kind = "head") -> Site:
                 return SITES[kind](operator.index(value))
             layer, head = map(operator.index, value)
             return Head(layer, head)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             pass
     if kind != "head":
         raise InputError(f"{value!r} is not a {kind} site. Give its layer, as in 12.")

@@ -293,7 +293,7 @@ def _cell(text: str | DataError) -> Any:
     if _CHAT_CELL.match(text):
         try:
             return json.loads(text)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return DataError("a cell holds a chat that is not JSON; save chats as JSON Lines")
     if _LIST_CELL.fullmatch(text):
         return DataError("a cell could be a list or a text; save such rows as JSON Lines")

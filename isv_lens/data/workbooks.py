@@ -31,7 +31,7 @@ def read_sheets(path: Path) -> dict[str, list[tuple[int, Cells]]]:
             closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
         ):
             return _filled([sheet for sheet in book.worksheets if sheet.sheet_state == "visible"])
-    except (DataError, MemoryError, PermissionError):
+    except DataError, MemoryError, PermissionError:
         raise
     except Exception as error:  # damage surfaces as whatever zipfile, zlib, the XML parser or openpyxl meets first
         raise DataError("it is not a valid .xlsx workbook, or it has a password") from error

@@ -5,12 +5,10 @@ import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import TypeVar
 
 import psutil
 import torch
 
-T = TypeVar("T")
 _LIBRARIES = "isv-lens", "torch", "transformers", "transformer-lens"
 
 
@@ -43,7 +41,7 @@ def peak_memory(devices: list[torch.device]) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def timed(job: Callable[[], T]) -> tuple[T, float]:
+def timed[T](job: Callable[[], T]) -> tuple[T, float]:
     """For a job that ends with its values on the host, so that no device is still at work."""
     start = time.perf_counter()
     return job(), time.perf_counter() - start

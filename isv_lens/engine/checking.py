@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,7 +26,6 @@ from isv_lens.models.chat import Text
 from isv_lens.models.layers import only_attends, own_attention
 from isv_lens.models.watching import is_watched
 
-T = TypeVar("T")
 # The plain route's attention is eager, and its memory grows with the square of the length. So it checks only this many
 # tokens. Beyond them, the model's copy runs as Hugging Face would run it, and is the reference.
 SHORT = 128
@@ -71,7 +70,9 @@ def can_share_rows(lm: ModelAdapter) -> bool:
     return only_attends(lm.hugging_face) and own_attention(lm.hugging_face) == "sdpa"
 
 
-def short_cut(lm: ModelAdapter, job: str, length: int, build: Callable[[], T], check: Callable[[T], bool]) -> T | None:
+def short_cut[T](
+    lm: ModelAdapter, job: str, length: int, build: Callable[[], T], check: Callable[[T], bool]
+) -> T | None:
     """`build()`, if it passes `check` on this model; otherwise None, with a warning that says why."""
     if is_watched(lm):
         raise InputError(

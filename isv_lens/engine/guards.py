@@ -17,6 +17,8 @@ _NO_MEMORY = re.compile("DefaultCPUAllocator: |std::bad_alloc|out of memory|Inva
 # Not cuDNN's, which torch prefers on an H100. Its masked backward pass gives NaN at 64, 192, 320... keys
 # (github.com/pytorch/pytorch/issues/196678), and it plans anew for every shape, which is every step of generation.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+_backends: Any = torch.backends
+_FP32_BACKENDS = _backends.cuda.matmul, _backends.cudnn.conv, _backends.mkldnn.matmul, _backends.mkldnn.conv
 
 
 @contextmanager
@@ -25,18 +27,11 @@ def full_precision() -> Iterator[None]:
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
             stack.enter_context(torch.autocast(device, enabled=False))
-        for owner, name, exact in _precision_switches():
-            if (before := getattr(owner, name)) not in (exact, "none"):
-                stack.callback(setattr, owner, name, before)
-                setattr(owner, name, exact)
+        for backend in _FP32_BACKENDS:
+            if (before := backend.fp32_precision) not in ("ieee", "none"):
+                stack.callback(setattr, backend, "fp32_precision", before)
+                backend.fp32_precision = "ieee"
         yield
-
-
-def _precision_switches() -> list[tuple[Any, str, Any]]:
-    cuda, cudnn, onednn = (getattr(torch.backends, name) for name in ("cuda", "cudnn", "mkldnn"))
-    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
-        return [(owner, "allow_tf32", False) for owner in (cuda.matmul, cudnn)]
-    return [(owner, "fp32_precision", "ieee") for owner in (cuda.matmul, cudnn.conv, onednn.matmul, onednn.conv)]
 
 
 @contextmanager

@@ -5,7 +5,7 @@ Each pass runs a shallow copy of the model, which has the same weights and hook 
 
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from isv_lens.engine.routes import Checkpoint, PaddedRoute
 from isv_lens.engine.tree_attention import tree_attention
 from isv_lens.models.adapter import ModelAdapter
 
-M = TypeVar("M", bound=nn.Module)
 # These change the attention scores, or read a row's length.
 _UNPACKABLE = ("use_dynamic_ntk_rope", "use_logn_attn", "use_attention_sinks")
 
@@ -44,7 +43,7 @@ class HookedRoute(PaddedRoute):
         return _replaced(model, blocks=nn.ModuleList(blocks))(residual, start_at_layer=layer, **options)
 
 
-def _replaced(module: M, **children: nn.Module) -> M:
+def _replaced[M: nn.Module](module: M, **children: nn.Module) -> M:
     copied = copy(module)
     vars(copied).update(_modules=module._modules | children, _buffers=dict(module._buffers))
     return copied

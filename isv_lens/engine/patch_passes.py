@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +22,6 @@ from isv_lens.engine.packing import Batch, Marks, pack
 from isv_lens.engine.passes import Pass
 from isv_lens.engine.routes import NO_HOOKS, Checkpoint, Hooks, PackedRoute, Route, resume
 from isv_lens.models.chat import Text
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -126,7 +124,7 @@ class PatchPass:
     ) -> Float[Tensor, " text"]:
         return targets.log_prob(Pass(self.route, batch, start).run(edits, logits_at=targets.at).logits)[0]
 
-    def _kept(self, key: Any, build: Callable[[], T]) -> T:
+    def _kept[T](self, key: Any, build: Callable[[], T]) -> T:
         """A layout is the same in every layer."""
         if (PatchPass, key) not in self.batch.cache:
             self.batch.cache[PatchPass, key] = build()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +22,6 @@ from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import Checkpoint, PaddedRoute, Residuals, Route, resume
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
-
-T = TypeVar("T")
 
 
 class Predictions(NamedTuple):
@@ -166,7 +164,7 @@ class BatchRunner:
         steered = [item.site.layer for steering in steerings for item in steering]
         return self.gather(min(lowest_read, min(steered, default=0)), work)
 
-    def each(self, layer: int, work: Callable[[Pass], T]) -> Iterator[tuple[list[int], T]]:
+    def each[T](self, layer: int, work: Callable[[Pass], T]) -> Iterator[tuple[list[int], T]]:
         """`work` on every batch from `layer` on. Out of memory, the batches still to come are halved."""
         done = 0
         while done < len(self._batches):

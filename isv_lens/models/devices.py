@@ -10,7 +10,6 @@ import torch
 
 from isv_lens.core.errors import InputError, first_line
 
-_TORCH = "2.13.0"  # the README's, which has builds for CUDA 12.6, 12.9 and 13.0
 _LEAST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
 _ON_CPU = "To run on the CPU, give --device cpu."
 
@@ -80,11 +79,12 @@ def _why(driver: int, capability: float) -> str:
         cause = f"CUDA {built_for} needs driver {least} or later, and this is {driver}"
     else:
         return f"CUDA {built_for} does not start on driver {driver}. Check CUDA_VISIBLE_DEVICES. {_ON_CPU}"
-    if driver < _LEAST_DRIVER[12]:
-        return f"{cause}. Update the NVIDIA driver to {_LEAST_DRIVER[13]} or later. {_ON_CPU}"
     # CUDA 13 has dropped the GPUs before Turing (7.5), and 12.6 lacks Blackwell (10).
-    build = "cu130" if driver >= _LEAST_DRIVER[13] and capability >= 7.5 else "cu129" if capability >= 10 else "cu126"
-    install = f"pip install torch=={_TORCH}+{build} --index-url https://download.pytorch.org/whl/{build}"
+    if driver < _LEAST_DRIVER[13 if capability >= 10 else 12]:
+        return f"{cause}. Update the NVIDIA driver to {_LEAST_DRIVER[13]} or later. {_ON_CPU}"
+    build = "cu130" if driver >= _LEAST_DRIVER[13] and capability >= 7.5 else "cu126"
+    release = torch.__version__.partition("+")[0]
+    install = f"pip install torch=={release}+{build} --index-url https://download.pytorch.org/whl/{build}"
     return f"{cause}. Run `{install}`. {_ON_CPU}"
 
 
@@ -92,6 +92,6 @@ def _ask_driver(fields: str) -> str:
     command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30)
-    except (OSError, subprocess.TimeoutExpired):
+    except OSError, subprocess.TimeoutExpired:
         return ""
     return done.stdout + done.stderr

@@ -53,7 +53,7 @@ def work_of(
         # With a judge, every head is ranked by a spoof score first. Each curve on test gets one over its own alphas.
         for_spoof = min(limits) * per_score * judged, scorings[1]
     n_questions = protocol.n_questions(experiment.kind, experiment.concept, *sizes[1:])
-    on_spoof, on_scores = (sum(map(mul, passes, n_questions)) for passes in (for_spoof, scorings))
+    on_spoof, on_scores = (sum(map(mul, passes, n_questions, strict=True)) for passes in (for_spoof, scorings))
     if judged:
         return Work(sum(for_spoof), sum(scorings), on_scores + 1, on_spoof)
     return Work(sum(for_spoof) + sum(scorings), 0, 0, on_spoof + on_scores)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import filelock
 import pandas as pd
@@ -20,7 +20,6 @@ from isv_lens.core.result import RESULTS, Result, StoredTable, flat
 from isv_lens.hooks import Bundle
 from isv_lens.run.store import FolderStore
 
-R = TypeVar("R", bound=Result)
 RECORD = "run.json"
 _LOCK = ".lock"
 _GLOSSES = {"data_hash": " (the rows or their split differ)", "test_hash": " (the test rows differ)"}
@@ -84,7 +83,7 @@ class Memory:
     def locked(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def load(self, kind: type[R]) -> R | None:
+    def load[R: Result](self, kind: type[R]) -> R | None:
         return self._results.get(kind.name)
 
     def save(self, result: Result) -> list[Path]:
@@ -153,7 +152,7 @@ class RunFolder(Memory):
                     if not any(folder.iterdir()):
                         folder.rmdir()
 
-    def load(self, kind: type[R]) -> R | None:
+    def load[R: Result](self, kind: type[R]) -> R | None:
         file = self._file(kind.name)
         try:
             return kind.load(file) if file.exists() else None

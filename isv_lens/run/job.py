@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from isv_lens.analyses.analysis import Analysis
 from isv_lens.core import storage
@@ -19,9 +19,6 @@ from isv_lens.scoring.evaluator import first_rows
 
 if TYPE_CHECKING:
     from isv_lens.run.run import Run
-
-R = TypeVar("R", bound=Result)
-U = TypeVar("U")
 
 
 class Job:
@@ -75,7 +72,7 @@ class Job:
         shared = {name: getattr(self.options, name) for name in ("seed", "batch_tokens", "progress")}
         return shared | {"memo": self.folder.store, "workers": self.loader.workers}
 
-    def map(self, work: Callable[[Model, U], Any], units: Sequence[U]) -> list[Any]:
+    def map[U](self, work: Callable[[Model, U], Any], units: Sequence[U]) -> list[Any]:
         """`work(model, unit)` for each unit, through the cache and on the workers. Units and values are plain data.
 
         A unit's key also holds the model, the concept, and `work`'s code with all that it refers to.
@@ -120,7 +117,7 @@ class Job:
         """The settings of the run's earlier result, unless that is being replaced."""
         return {} if self._replaces(section) else self.folder.record().get(section, {})
 
-    def stored(self, kind: type[R]) -> R | None:
+    def stored[R: Result](self, kind: type[R]) -> R | None:
         """That result itself."""
         return None if self._replaces(kind.name) else self.folder.load(kind)
 

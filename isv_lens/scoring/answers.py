@@ -78,7 +78,7 @@ def calling(function: Callable[[str, str], float]) -> AnswerScorer:
 
 
 def _each(function: Callable[[str, str], Any], name: str, asked: Sequence[str], answers: Sequence[str]) -> list[float]:
-    values = list(map(function, asked, answers))
+    values = list(map(function, asked, answers, strict=True))
     for value in values:
         if not (hasattr(value, "__float__") and np.size(value) == 1 and np.isfinite(float(value))):
             raise InputError(f"The scorer {name} must give a finite number for each answer; got {value!r:.80}.")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 from isv_lens.core.cache import Cache
 from isv_lens.data import Prompt
@@ -13,7 +13,6 @@ from isv_lens.scoring import fluency
 from isv_lens.scoring.prompting import Treatment
 from isv_lens.scoring.protocol import Task
 
-T = TypeVar("T")
 BLOCK = 8  # questions whose answers are kept together
 _BLOCKS_AT_ONCE = {True: 32, False: 128}  # on a CPU, and on a GPU
 
@@ -39,7 +38,7 @@ class Writer:
     def knows(self, treatments: Sequence[Treatment], facts: Sequence[Fact], n_tokens: int) -> list[list[bool]]:
         return self._each(partial(_ask, n_tokens=n_tokens), {"quiz": True}, n_tokens, treatments, facts)
 
-    def _each(
+    def _each[T](
         self,
         work: Callable[[Task, list[tuple[Treatment, T]]], list[Any]],
         what: dict[str, Any],

@@ -55,7 +55,7 @@ def test_every_row_is_what_its_saved_bundle_or_prompt_writes(llama, tmp_path):
         bundle = isv.load_bundle(tmp_path / f"bundles/compare-{row.method}-suppress") if row.k else None
         chats = [[*before, {"role": "user", "content": question}] for question in asked]
         answers = [isv.generate(llama.model, [chat], bundle, max_new_tokens=4)[0] for chat in chats]
-        assert row.score == pytest.approx(np.mean(list(map(letters, asked, answers)))), row.method
+        assert row.score == pytest.approx(np.mean(list(map(letters, asked, answers, strict=True)))), row.method
         assert row.effect == pytest.approx(table.score[0] - row.score)
         assert found.samples.query("method == @row.method").answer.tolist() == answers
 

@@ -34,7 +34,7 @@ def machine(monkeypatch, tmp_path):
     ("answer", "cuda", "message"),
     [
         (H100, "13.0", r"H100 80GB HBM3: CUDA 13.0 needs driver 580 or later, and this is 550.*\+cu126 .*whl/cu126`"),
-        ("NVIDIA B200, 570.86, 10.0", "13.0", r"\+cu129 .*whl/cu129`"),
+        ("NVIDIA B200, 570.86, 10.0", "13.0", "Update the NVIDIA driver to 580"),
         ("NVIDIA L4, 580.65.06, 8.9", None, r"built without CUDA.*\+cu130"),
         ("Tesla V100, 580.65.06, 7.0", None, r"built without CUDA.*\+cu126"),
         ("Tesla T4, 470.57.02", "12.6", "needs driver 525 or later, and this is 470. Update the NVIDIA driver"),

@@ -19,9 +19,7 @@ def tf32():
 
 def test_a_pass_has_neither_tf32_nor_cudnns_attention_and_gives_both_back(tf32):
     def switches():
-        matmul = torch.backends.cuda.matmul
-        is_tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
-        return is_tf32, torch.backends.cuda.cudnn_sdp_enabled()
+        return torch.backends.cuda.matmul.fp32_precision == "tf32", torch.backends.cuda.cudnn_sdp_enabled()
 
     before = switches()
     with running():

@@ -148,7 +148,7 @@ class Comparison:
 
     def _compare(self, unit: tuple[Sequence[str], int, int]) -> dict[str, float]:
         keys, layer, other = unit
-        first, second = map(self._read, (0, 1), keys)
+        first, second = map(self._read, (0, 1), keys, strict=True)
         self._let_go()
         kept = ~(first.massive | second.massive)
         n_massive, needed = int((~kept).sum()), samples.samples_needed(self.models)

@@ -138,7 +138,7 @@ class RepresentationResponse:
         if method == "gradient":
             columns |= zip(("spoof", "ci_low", "ci_high"), [columns[name] for name in NEAR_ZERO], strict=True)
             (blanks,) = shared.map(sweep, Sweep.blanks, [ordered])
-            bare: Iterator[HeadResponse] = map(HeadResponse.from_plain, ordered, blanks)
+            bare: Iterator[HeadResponse] = map(HeadResponse.from_plain, ordered, blanks, strict=True)
         else:
             bare = self._by_steering(steered, Steered(sweep, method, gradients if predicts else {}), units)
         beside = {head: {name: values[i] for name, values in columns.items()} for i, head in enumerate(ordered)}
@@ -244,7 +244,7 @@ class RepresentationResponse:
 def check_alphas(alphas: Iterable[float]) -> Float[np.ndarray, " alpha"]:
     try:
         values = np.sort(np.array(list(islice(alphas, MAX_ALPHAS + 1)), dtype=np.float64))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"alphas must be a list of numbers; got {alphas!r}.") from None
     if len(values) > MAX_ALPHAS:
         raise InputError(f"Give at most {MAX_ALPHAS:,} alphas: each can cost a pass for every head. Space them wider.")

@@ -96,7 +96,7 @@ def given_directions(direction: Any, shape: Shape) -> Float[Tensor, "layer head 
 def as_vector(value: Any, size: tuple[int, ...], what: str) -> Tensor:
     try:
         tensor = torch.as_tensor(value).detach().to("cpu", torch.float32, copy=True)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise InputError(f"{what} must be a tensor; got {type(value).__name__}.") from None
     if tensor.squeeze().shape != tuple(n for n in size if n != 1):
         raise InputError(f"{what} must have the shape {size}; got {tuple(tensor.shape)}.")

@@ -51,7 +51,7 @@ class Journal:
                 try:
                     record = json.loads(line)
                     self._records.setdefault(record.pop("id"), record)
-                except (ValueError, KeyError, TypeError, AttributeError):
+                except ValueError, KeyError, TypeError, AttributeError:
                     continue  # a damaged line only costs its own record
             for key, record in records.items():
                 if key not in self._records:

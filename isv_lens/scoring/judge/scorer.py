@@ -115,7 +115,8 @@ class Judge:
             return split_thinking(decode(list(tokens)), prompt, len(tokens) >= self.max_new_tokens)
 
         return [
-            self._score(s, task.rows, list(map(read, own, prompts))) for s, own in zip(steerings, answers, strict=True)
+            self._score(s, task.rows, list(map(read, own, prompts, strict=True)))
+            for s, own in zip(steerings, answers, strict=True)
         ]
 
     def _score(self, steering: Treatment, rows: Sequence[Row], answers: Sequence[Answer]) -> Outcome:
