@@ -37,7 +37,7 @@ def fit_probe(concept: Concept) -> AnswerScorer:
     if np.median([max(len(text.split()), len(text.encode()) / 8) for text in train]) < _MEDIAN_WORDS:
         raise DataError(f"The answers of {concept.name} are too short to learn from for the text scorer. {_OTHERS}")
     embedded, counts = _embed_clauses(train)
-    probe = LogisticRegression(C=10, class_weight="balanced", max_iter=1000).fit(embedded, labels.repeat(counts))
+    probe = LogisticRegression(alpha=0.1, class_weight="balanced", max_iter=1000).fit(embedded, labels.repeat(counts))
 
     def score(answers: Sequence[str]) -> Float[np.ndarray, " text"]:
         embedded, counts = _embed_clauses(answers)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _PROBE_CAUTION = "The text scorer can reward the style or subject of the given answers, so read the report's samples."
+_FIRST = ["method", "goal", "score", "ci_low", "ci_high", "degraded", "capability", "drift", "best"]
 
 
 def table_of(measured: pd.DataFrame, best: Mapping[Any, str]) -> pd.DataFrame:
