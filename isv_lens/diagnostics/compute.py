@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from isv_lens.core.config import takes
 from isv_lens.core.display import aligned
-from isv_lens.core.errors import InputError, IsvLensError, NumericalError, SlowRouteWarning, first_line
+from isv_lens.core.errors import InputError, SlowRouteWarning, first_line
 from isv_lens.core.progress import progress_bar, say
 from isv_lens.core.provenance import without_paths
 from isv_lens.data import examples, load_concept
@@ -18,7 +18,6 @@ from isv_lens.data.rows import last_text
 from isv_lens.diagnostics import machine
 from isv_lens.diagnostics.config import CheckOptions
 from isv_lens.diagnostics.trials import TRIALS, Generation, Inputs, Trial
-from isv_lens.engine.checking import DISAGREES
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.agreement import tolerance
 from isv_lens.models.chat import Chat
@@ -29,11 +28,12 @@ from isv_lens.run.options import RunOptions
 
 _TEXTS = {True: 8, False: 64}  # on a CPU, and on a GPU
 _REGRET_SHARE = 0.25  # of the tolerance. A token is wrong only at a near tie, so the mean gap is far below the error
+_FAILED = "The check failed; please report this. A job that fell back is still right, but slow."
 
 
 class Row(NamedTuple):
     job: str
-    verdict: Literal["ok", "slow", "refused", "MISMATCH", "FAILED"]
+    verdict: Literal["ok", "skipped", "MISMATCH", "FELL BACK", "FAILED"]
     error: float = math.nan
     limit: float = math.nan
     seconds: float = math.nan
@@ -43,14 +43,14 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """Print it for a bug report. `passed` is false after a mismatch or a crash."""
+    """Print it for a bug report. `passed` is false unless every job that the model allows ran tuned, and agreed."""
 
     facts: dict[str, str]
     rows: list[Row]
 
     @property
     def passed(self) -> bool:
-        return not any(row.verdict in ("MISMATCH", "FAILED") for row in self.rows)
+        return all(row.verdict in ("ok", "skipped") for row in self.rows)
 
     def __repr__(self) -> str:
         def cells(row: Row) -> list[str]:
@@ -59,7 +59,7 @@ class Check:
 
         table = aligned(["job", "error", "limit", "tuned s", "plain s", "verdict"], list(map(cells, self.rows)))
         notes = dict.fromkeys(row.note for row in self.rows if row.note)
-        end = "No tuned route differs from the plain one." if self.passed else "The check failed. Please report this."
+        end = "No tuned route differs from the plain one." if self.passed else _FAILED
         return "\n".join([*(f"{name}: {fact}" for name, fact in self.facts.items()), "", table, "", *notes, end])
 
 
@@ -78,10 +78,10 @@ def check(model: Any = None, *, progress: bool = True, **options: Any) -> Check:
     chat = Chat(lm, given.template_args)
     inputs = Inputs(lm, [chat.encode(pair.prompt, pair.answer) for pair in pairs[: _TEXTS[lm.device.type == "cpu"]]])
     jobs = {trial.name: partial(_compare, trial) for trial in TRIALS} | {"generating": _compare_generation}
-    rows = []
+    absent, rows = {trial.name for trial in TRIALS if not inputs.has(trial.kind)}, []
     with progress_bar("Checking", len(jobs), progress) as bar:
         for name, job in jobs.items():
-            rows.append(_row(name, partial(job, inputs)))
+            rows.append(Row(name, "skipped") if name in absent else _row(name, partial(job, inputs)))
             bar.update()
     devices = sorted({weight.device for weight in lm.model.parameters()}, key=str)
     facts = {
@@ -113,12 +113,11 @@ def _row(name: str, job: Callable[[], tuple[float, float, float, float]]) -> Row
         try:
             error, limit, *seconds = job()
         except Exception as fault:
-            refused = isinstance(fault, IsvLensError) and not isinstance(fault, NumericalError)
             note = f"{name}: {type(fault).__name__}: {without_paths(first_line(fault))}"
-            return Row(name, "refused" if refused else "FAILED", note=note)
+            return Row(name, "FAILED", note=note)
     note = next((str(warning.message) for warning in caught if warning.category is SlowRouteWarning), "")
-    verdict: Any = "MISMATCH" if DISAGREES in note or not error <= limit else "slow" if note else "ok"
-    return Row(name, verdict, error, limit, seconds[0], seconds[1], note)
+    verdict: Any = "FELL BACK" if note else "ok" if error <= limit else "MISMATCH"
+    return Row(name, verdict, error, limit, seconds[0], seconds[1], without_paths(note))
 
 
 def _compare(trial: Trial, inputs: Inputs) -> tuple[float, float, float, float]:

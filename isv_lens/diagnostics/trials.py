@@ -31,6 +31,10 @@ class Inputs:
     lm: ModelAdapter
     texts: Sequence[Text]
 
+    def has(self, kind: Kind) -> bool:
+        names = (Point(layer, kind).name for layer in range(self.lm.shape.n_layers))
+        return kind == "head" or all(name in self.lm.model.hook_dict for name in names)
+
     def sites(self, kind: Kind) -> tuple[Site, ...]:
         return self.lm.grid(kind).all_heads()
 
@@ -55,6 +59,7 @@ class Trial(NamedTuple):
     name: str
     prepare: Callable[[Inputs], Callable[[], Tensor]]
     is_effect: bool = True  # a difference of two passes, which half precision blurs more
+    kind: Kind = "head"  # of the sites that it needs
 
 
 def _reading(kind: Kind, long: bool = False) -> Callable[[Inputs], Callable[[], Tensor]]:
@@ -80,7 +85,7 @@ def _steering(kind: Kind) -> Callable[[Inputs], Callable[[], Tensor]]:
 
 def _likelihood(inputs: Inputs) -> Callable[[], Tensor]:
     steerings = [(), inputs.steering("head")]
-    return lambda: _centred(torch.from_numpy(BatchRunner(inputs.lm, inputs.texts).predict(steerings).log_prob))
+    return lambda: torch.from_numpy(BatchRunner(inputs.lm, inputs.texts).predict(steerings).log_prob).diff(dim=0)
 
 
 def _gradients(inputs: Inputs) -> Callable[[], Tensor]:
@@ -115,11 +120,11 @@ TRIALS = [
     Trial("reading heads", _reading("head"), is_effect=False),
     Trial("reading a long text", _reading("head", long=True), is_effect=False),
     Trial("steering heads", _steering("head")),
-    Trial("steering an MLP", _steering("mlp")),
-    Trial("steering the stream", _steering("resid")),
+    Trial("steering an MLP", _steering("mlp"), kind="mlp"),
+    Trial("steering the stream", _steering("resid"), kind="resid"),
     Trial("likelihood", _likelihood),
     Trial("gradients", _gradients),
-    Trial("patching", _patching),
+    Trial("patching", _patching, kind="resid"),
 ]
 
 

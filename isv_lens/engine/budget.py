@@ -5,12 +5,14 @@ import math
 from isv_lens.core.errors import InputError
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.devices import free_memory
+from isv_lens.models.layers import only_attends
 
 _CPU_TOKENS = 1024  # enough to fill the matrix kernels, and few enough to stay in the cache
 _GPU_TOKENS = 16384
 _CPU_GRAPH_BYTES, _CPU_CACHE_BYTES = 2e9, 8e9  # more would be no faster
 _SHARE = 0.65  # of the free memory
 _VECTORS = 30  # of the model's width, that a layer makes for each token. Autograd keeps those of every layer
+_STATE_VECTORS = 256  # in fp32, that a recurrent layer keeps, roughly. Qwen 3.5's default config has 128
 
 
 def token_budget(lm: ModelAdapter, asked: int | None, gradients: bool = False) -> int:
@@ -29,6 +31,18 @@ def cache_budget(lm: ModelAdapter, asked: int | None) -> int:
     kv_heads = getattr(config, "n_key_value_heads", None) or config.n_heads
     per_token = 2 * config.n_layers * kv_heads * config.d_head * lm.dtype.itemsize
     return min(32 * token_budget(lm, asked), int(_room(lm, _CPU_CACHE_BYTES) / per_token))
+
+
+def prompt_budget(lm: ModelAdapter, asked: int | None) -> int:
+    """The most tokens in a generating batch's prompts, where one pass reads them all. A CPU has room for more."""
+    return token_budget(lm, asked) * (8 if asked is None and lm.device.type == "cpu" else 1)
+
+
+def most_rows(lm: ModelAdapter) -> float:
+    """In a generating batch. A recurrent layer keeps a state for each row, however short its text."""
+    if lm.hugging_face is None or only_attends(lm.hugging_face):
+        return math.inf
+    return _room(lm, _CPU_CACHE_BYTES) / (_STATE_VECTORS * lm.model.cfg.d_model * lm.shape.n_layers * 4)
 
 
 def _room(lm: ModelAdapter, on_cpu: float) -> float:

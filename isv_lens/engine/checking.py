@@ -29,7 +29,6 @@ from isv_lens.models.watching import is_watched
 # The plain route's attention is eager, and its memory grows with the square of the length. So it checks only this many
 # tokens. Beyond them, the model's copy runs as Hugging Face would run it, and is the reference.
 SHORT = 128
-DISAGREES = "the short cut disagrees with a plain pass"
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def short_cut[T](
                 built = build()
                 if known and known.length >= length:
                     return built
-                fault = None if check(built) else DISAGREES
+                fault = None if check(built) else "the short cut disagrees with a plain pass"
         except NumericalError:
             raise
         except MemoryError:  # this says nothing about the short cut, so it is not remembered

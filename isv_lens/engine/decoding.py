@@ -15,7 +15,7 @@ from torch import Tensor
 from isv_lens.core.errors import InputError, SlowRouteWarning
 from isv_lens.core.interventions import Intervention, Steering, stack_edits
 from isv_lens.core.sites import Head, Kind
-from isv_lens.engine.budget import cache_budget, token_budget
+from isv_lens.engine.budget import cache_budget, most_rows, prompt_budget, token_budget
 from isv_lens.engine.checking import SHORT, choose_route, fixed_noise, short_cut
 from isv_lens.engine.guards import check_finite, out_of_memory, running
 from isv_lens.engine.rotary import Rotary
@@ -68,6 +68,7 @@ def decode(
     sizes = [n.bit_length() for n in lengths] if stepper.pads else lengths
     order = sorted(range(len(requests)), key=lambda i: (-sizes[i], steering_of[i], -lengths[i]))
     budget = (cache_budget if isinstance(stepper, CachedStepper) else token_budget)(lm, batch_tokens)
+    most_prompt_tokens = math.inf if stepper.packs else prompt_budget(lm, batch_tokens)
     answers: dict[int, tuple[int, ...]] = {}
     regime = Rotary.of(lm).regime
 
@@ -79,7 +80,8 @@ def decode(
     while len(answers) < len(requests):
         waiting = order[len(answers) :][: max(1, budget // (lengths[order[len(answers)]] + sampling.max_new_tokens))]
         length = max(lengths[i] for i in waiting) + sampling.max_new_tokens
-        batch = list(next(groupby(waiting[: max(1, budget // length)], group))[1])
+        n_rows = min(budget // length, most_prompt_tokens / (length - sampling.max_new_tokens), most_rows(lm))
+        batch = list(next(groupby(waiting[: max(1, int(n_rows))], group))[1])
         try:
             with running():
                 found = _decode_batch(lm, stepper, [requests[i] for i in batch], sampling)

@@ -18,7 +18,7 @@ from isv_lens.core.interventions import on_grid
 from isv_lens.core.sites import EMBEDDING, Point
 from isv_lens.engine.rotary import Rotary
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.models.bridge import plain_modules, share_weights, unwrapped
+from isv_lens.models.bridge import decoder_of, plain_modules, share_weights, unwrapped
 from isv_lens.models.identity import settings_of
 
 ZHook = Callable[[Float[Tensor, "batch pos head d_head"]], Float[Tensor, "batch pos head d_head"]]
@@ -82,9 +82,7 @@ class ModelCopy:
         self._modules: dict[Point, nn.Module] = {EMBEDDING: self.model.get_input_embeddings()}
 
     def logits(self, attention: str | None = None, /, **inputs: Any) -> Float[Tensor, "row token vocab"]:
-        getattr(self.model.get_decoder(), "config", self.model.config)._attn_implementation = (
-            attention or self._attention
-        )
+        decoder_of(self.model).config._attn_implementation = attention or self._attention
         self.rotary.reset(self.model)
         return self.model(**inputs).logits
 

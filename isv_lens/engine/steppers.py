@@ -40,6 +40,7 @@ class CachedStepper:
         self._copy, model = None, lm.hugging_face
         if model:
             self._copy = ModelCopy(lm, step_attention.NAME if can_share_rows(lm) else own_attention(model))
+        self.packs = packed_tokens > 0
         self.pads = not model or pads_exactly(model)
         self.own_cache = bool(model) and only_attends(model)  # ours holds keys and values, and no recurrent state
 
@@ -145,7 +146,7 @@ class CachedStepper:
 class PlainStepper:
     """No cache and no mask: each step is a whole pass through the model's own forward."""
 
-    pads = True
+    pads, packs = True, False
 
     def __init__(self, lm: ModelAdapter) -> None:
         self._lm = lm

@@ -1,12 +1,13 @@
 """The effect that stands on the card: the ITI search's own, or one that is measured now."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from isv_lens.core import stats
-from isv_lens.core.errors import DataError
+from isv_lens.core.errors import DataError, SlowRouteWarning
 from isv_lens.core.provenance import Provenance
 from isv_lens.data import Concept, Row, load_concept
 from isv_lens.data.concept import is_known
@@ -62,7 +63,8 @@ def measure_effect(
     damage = Damage(evaluator, rows, quiz_halves()[1])
     known = damage.known
     before = (evaluator.outcomes([()])[0], evaluator.texts([()], N_GENERATED)[0]) if rows else None
-    with lm.model.hooks(fwd_hooks=list(further)):
+    quiet = warnings.catch_warnings(action="ignore" if further else None, category=SlowRouteWarning)
+    with lm.model.hooks(fwd_hooks=list(further)), quiet:  # the hooks are ours, so the user can do nothing about them
         evaluator = Evaluator(task, Likelihood()) if further else evaluator  # the first has cached unhooked work
         capability = 1 - damage.lost([steering])[0].share if known else None
         after = (evaluator.outcomes([steering])[0], evaluator.texts([steering], N_GENERATED)[0]) if rows else None

@@ -13,7 +13,7 @@ from torch import nn
 from isv_lens.core.errors import ModelError
 from isv_lens.core.storage import FORMAT_VERSION
 from isv_lens.exporting import steering
-from isv_lens.exporting.offsets import Edit, find_module, head_module, mlp_scale
+from isv_lens.exporting.offsets import MLP_NORMS, Edit, find_module, head_module, mlp_scale
 
 
 def write_hooks(folder: Path, edits: list[Edit], plain: Any, template_args: dict[str, Any]) -> None:
@@ -41,7 +41,7 @@ def _target(block: nn.Module, edit: Edit) -> dict[str, Any]:
     if edit.place.kind == "resid":
         return {"module": "", "at": "output"}
     # A block without an MLP module adds the MLP's output to the residual last, so an offset can go on its own output.
-    inner = find_module(block, ("post_feedforward_layernorm", "post_mlp_layernorm", "mlp"))
+    inner = find_module(block, (*MLP_NORMS, "mlp"))
     if not inner and edit.action != "add":
         raise ModelError(f"Cannot export 'ablate' or 'clamp' on the MLP: {type(block).__name__} has no MLP module.")
     return {"module": inner or "", "at": "output"}

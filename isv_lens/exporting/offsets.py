@@ -11,6 +11,7 @@ from isv_lens.core.sites import Kind
 from isv_lens.hooks import Bundle
 
 # By architecture, the projection whose input is `hook_z`.
+MLP_NORMS = ("post_feedforward_layernorm", "post_mlp_layernorm")
 _HEAD_MODULES = (
     "self_attn.o_proj",
     "self_attn.out_proj",

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from isv_lens.exporting.offsets import find_module
+from isv_lens.exporting.offsets import MLP_NORMS, find_module
 from isv_lens.exporting.shards import Changes
 from isv_lens.exporting.steering import blocks_of
 
@@ -40,4 +40,4 @@ def skeleton(config: Any, settings: dict[str, Any]) -> nn.ModuleList:
 
 
 def normalises_mlp(block: nn.Module) -> bool:
-    return bool(find_module(block, ("post_feedforward_layernorm", "post_mlp_layernorm")))
+    return bool(find_module(block, MLP_NORMS))

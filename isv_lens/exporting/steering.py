@@ -65,7 +65,7 @@ def apply(model: Any, scale: float = 1.0, prompt_mask: torch.Tensor | None = Non
 
     with ExitStack() as stack:
         if prompt_mask is not None:
-            stack.enter_context(model.get_decoder().register_forward_pre_hook(count_cached, with_kwargs=True))
+            stack.enter_context(_decoder(model).register_forward_pre_hook(count_cached, with_kwargs=True))
         for entry in settings["edits"]:  # hooks on one module run in this order
             module = blocks[entry["layer"]].get_submodule(entry["module"])
             stack.enter_context(hook(module, entry["at"], partial(edit, entry)))
@@ -101,7 +101,7 @@ def shape_of(model: Any) -> dict[str, int]:
 
 def blocks_of(model: Any) -> torch.nn.ModuleList:
     """The language model's blocks, and never those of a vision tower."""
-    for module in model.get_decoder().modules():
+    for module in _decoder(model).modules():
         if isinstance(module, torch.nn.ModuleList) and len(module) == shape_of(model)["layers"]:
             return module
     raise ValueError(f"Cannot find the blocks of {type(model).__name__}.")
@@ -114,6 +114,11 @@ def hook(module: torch.nn.Module, at: str, edit: Any) -> Any:
     return module.register_forward_hook(
         lambda _, args, out: edit(out) if isinstance(out, torch.Tensor) else (edit(out[0]), *out[1:])
     )
+
+
+def _decoder(model: Any) -> torch.nn.Module:
+    """ModernBERT gives that name to its unembedding."""
+    return model.base_model if model.get_decoder() is model.get_output_embeddings() else model.get_decoder()
 
 
 def _selected(positions: str, mask: torch.Tensor, start: int, x: torch.Tensor) -> torch.Tensor:

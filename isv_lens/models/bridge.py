@@ -42,6 +42,11 @@ def check_bridge(model: Any) -> None:
     check_quantized(model.original_model)
 
 
+def decoder_of(model: Any) -> Any:
+    """A Hugging Face model's language model, without its head. ModernBERT calls its unembedding the decoder."""
+    return model.base_model if (decoder := model.get_decoder()) is model.get_output_embeddings() else decoder
+
+
 def check_decoder(config: Any, name: str) -> None:
     """Refuse all but decoder-only language models with attention heads."""
     from transformers.models.auto import modeling_auto as auto

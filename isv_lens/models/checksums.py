@@ -14,7 +14,7 @@ from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
 from isv_lens.core.provenance import digest
-from isv_lens.models.bridge import is_bridge, plain_modules
+from isv_lens.models.bridge import decoder_of, is_bridge, plain_modules
 
 _SAMPLE = 509  # a prime, so that the sample does not fall in step with rows or heads
 _CHUNK = 1 << 20
@@ -115,7 +115,7 @@ def _modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     if not isinstance(model, transformers.PreTrainedModel):
         return plain_modules(model)
     # The language model alone, without a vision tower.
-    return chain(plain_modules(model.get_decoder(), "decoder"), plain_modules(model.get_output_embeddings(), "head"))
+    return chain(plain_modules(decoder_of(model), "decoder"), plain_modules(model.get_output_embeddings(), "head"))
 
 
 def _all_parameters(model: nn.Module) -> list[Tensor]:

@@ -31,6 +31,7 @@ def check_device(device: str | torch.device | None) -> str | None:
 def best_device() -> str:
     """Never the CPU beside an NVIDIA GPU, since a large model would seem to hang there."""
     if _cuda_starts():
+        _refuse_old_gpu()
         return "cuda"
     _refuse_unusable_gpu()
     return "mps" if torch.backends.mps.is_available() else "cpu"
@@ -55,6 +56,13 @@ def _cuda_starts() -> bool:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "CUDA initialization: The NVIDIA driver")  # our error says more
         return torch.cuda.is_available()
+
+
+def _refuse_old_gpu() -> None:
+    """CUDA 13 starts on a GPU from before Turing, and then has no kernel for it."""
+    if (torch.version.cuda or "").startswith("13.") and torch.cuda.get_device_capability() < (7, 5):
+        name = torch.cuda.get_device_name()
+        raise InputError(f"torch {torch.__version__} has no kernels for this machine's {name}. {_install('cu126')}")
 
 
 def _refuse_unusable_gpu() -> None:
@@ -82,10 +90,12 @@ def _why(driver: int, capability: float) -> str:
     # CUDA 13 has dropped the GPUs before Turing (7.5), and 12.6 lacks Blackwell (10).
     if driver < _LEAST_DRIVER[13 if capability >= 10 else 12]:
         return f"{cause}. Update the NVIDIA driver to {_LEAST_DRIVER[13]} or later. {_ON_CPU}"
-    build = "cu130" if driver >= _LEAST_DRIVER[13] and capability >= 7.5 else "cu126"
+    return f"{cause}. {_install('cu130' if driver >= _LEAST_DRIVER[13] and capability >= 7.5 else 'cu126')}"
+
+
+def _install(build: str) -> str:
     release = torch.__version__.partition("+")[0]
-    install = f"pip install torch=={release}+{build} --index-url https://download.pytorch.org/whl/{build}"
-    return f"{cause}. Run `{install}`. {_ON_CPU}"
+    return f"Run `pip install torch=={release}+{build} --index-url https://download.pytorch.org/whl/{build}`. {_ON_CPU}"
 
 
 def _ask_driver(fields: str) -> str:

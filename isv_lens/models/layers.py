@@ -40,8 +40,6 @@ def planned_shape(config: Any) -> Shape:
             return 0, 0
         own = config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
         count = counts[layer] if counts else own.num_attention_heads
-        if hasattr(own, "global_head_dim") and kinds[layer] == "full_attention":  # Gemma 4, before transformers 5.15
-            return count, own.global_head_dim
         return count, getattr(own, "v_head_dim", None) or getattr(own, "head_dim", None) or own.hidden_size // count
 
     return Shape.of(map(heads, range(config.num_hidden_layers)))

@@ -15,7 +15,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from isv_lens.core.errors import InputError, ModelError, check_option, first_line
 from isv_lens.core.sites import Kind, Shape
-from isv_lens.models.bridge import check_decoder
+from isv_lens.models.bridge import check_decoder, decoder_of
 from isv_lens.models.devices import best_device, check_device, free_memory
 from isv_lens.models.layers import planned_shape
 
@@ -102,7 +102,7 @@ def plan_model(
             config.quantization_config = stored
     with hub_errors(source), torch.device("meta"):
         skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    total, inner = skeleton.num_parameters(), _decoder(skeleton).num_parameters(exclude_embeddings=True)
+    total, inner = skeleton.num_parameters(), decoder_of(skeleton).num_parameters(exclude_embeddings=True)
 
     place = chosen_device or best_device()
     chosen_dtype = chosen_dtype or _best_dtype(place, total)
@@ -111,7 +111,7 @@ def plan_model(
     weight_bytes = inner * inner_bytes + (total - inner) * chosen_dtype.itemsize
     plan = Plan(source, revision, config, place, chosen_dtype, quantize, total, weight_bytes)
     needed = plan.needed_bytes
-    if chosen_device is None and place == "cuda" and needed > free_memory(place):
+    if chosen_device is None and place == "cuda" and needed > free_memory(place) and torch.cuda.device_count() > 1:
         plan = replace(plan, device=(place := "auto"))
     if must_fit and needed > free_memory(place):
         ways = ["--dtype bfloat16"] if chosen_dtype == torch.float32 else []
@@ -123,11 +123,6 @@ def plan_model(
             f"are free. Try {', '.join(ways)}."
         )
     return plan
-
-
-def _decoder(model: Any) -> Any:
-    """ModernBERT gives that name to its unembedding."""
-    return decoder if isinstance(decoder := model.get_decoder(), transformers.PreTrainedModel) else model.base_model
 
 
 def resolve(name: str | os.PathLike[str]) -> str:

@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import pytest
 import torch
 import transformers as hf
@@ -26,7 +28,7 @@ def test_a_config_is_enough_for_a_report_that_names_no_path(run, tmp_path):
     before = torch.get_rng_state()
     done = run("check", "--model", tmp_path / "my-model", "--random-weights", "--dtype", "bf16")
     assert done.code == 0
-    assert all(fact in done.out for fact in (torch.__version__, "my-model with random weights, bfloat16", "Peak mem"))
+    assert all(fact in done.out for fact in (version("torch"), "my-model with random weights, bfloat16", "Peak mem"))
     assert done.out.count(" ok\n") == 9
     assert str(tmp_path) not in done.out
     assert torch.equal(torch.get_rng_state(), before)
@@ -42,7 +44,14 @@ def test_unlike_layers_pass(cases, name):
 def test_a_route_that_the_engine_rejects_exits_with_1(run, case, monkeypatch):
     monkeypatch.setattr("isv_lens.engine.tree_attention._window", lambda *_: None)
     done = run("check", "--model", case.folder, "--dtype", "float32")
-    assert (done.code, "MISMATCH" in done.out, "disagrees" in done.out) == (1, True, True)
+    assert (done.code, "FELL BACK" in done.out, "disagrees" in done.out) == (1, True, True)
+
+
+@pytest.mark.bridge
+def test_a_tuned_route_that_crashes_fails_the_check(llama, monkeypatch):
+    monkeypatch.setattr("isv_lens.engine.tree_attention._blocks", lambda *_: 1 / 0)
+    check = isv.check(llama.load(), progress=False)
+    assert (check.passed, verdicts(check)["reading heads"]) == (False, "FELL BACK")
 
 
 @pytest.mark.bridge

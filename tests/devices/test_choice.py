@@ -48,6 +48,14 @@ def test_a_gpu_that_torch_cannot_use_is_explained(machine, answer, cuda, message
         best_device()
 
 
+def test_a_gpu_that_is_too_old_for_the_build_gets_the_install_line(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.2")
+    for name, answer in (("is_available", True), ("get_device_capability", (7, 0)), ("get_device_name", "V100")):
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    with pytest.raises(InputError, match=r"no kernels for this machine's V100.*\+cu126"):
+        best_device()
+
+
 def test_only_the_cpu_by_name_gets_past_it(machine, llama, monkeypatch):
     machine(f"{H100}\n{H100}")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)  # torch asks the driver for this, and not CUDA

@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import isv_lens as isv
 from isv_lens.engine import budget
 from isv_lens.engine.guards import running
+from isv_lens.engine.steppers import CachedStepper
 from isv_lens.models.adapter import ModelAdapter
 from tests.support.pretend_devices import pretend_devices
 
@@ -56,3 +58,14 @@ def test_budgets_follow_the_free_memory_in_steps(llama, monkeypatch):
         assert budgets(lm, 10e6) == budgets(lm, 11e6)
         assert budgets(lm, 20e6) == pytest.approx([2 * tokens for tokens in budgets(lm, 10e6)], abs=1)
         assert budgets(lm, 0)[:2] == (1, 1)
+
+
+@pytest.mark.bridge
+@pytest.mark.parametrize(("name", "limit"), [("gpt-oss", {"batch_tokens": 100}), ("qwen3.5", {})])
+def test_a_generating_batch_is_limited_by_its_prompts_and_its_recurrent_state(cases, monkeypatch, name, limit):
+    case, sizes, start = cases(name), [], CachedStepper.start
+    expected = isv.generate(case.model, case.questions, max_new_tokens=2)
+    monkeypatch.setattr(CachedStepper, "start", lambda *args: sizes.append(len(args[1])) or start(*args))
+    monkeypatch.setattr(budget, "_STATE_VECTORS", 3_000_000)
+    assert isv.generate(case.model, case.questions, max_new_tokens=2, **limit) == expected
+    assert sum(sizes) == 8 > 3 >= max(sizes)

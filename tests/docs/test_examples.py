@@ -1,6 +1,7 @@
 """Runs the code in the README, the manual and the notebooks.
 
-The small model stands in for every other, and each concept is cut to a few rows, so that this takes minutes.
+A narrow random model with SmolLM2-135M's layers, heads and tokenizer stands in for every other,
+ and each concept is cut to a few rows, so that this takes minutes.
 """
 
 import json
@@ -10,13 +11,16 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+import transformers as hf
 
 import isv_lens as isv
 from isv_lens import cli
 from isv_lens.data.catalog import CATALOG
+from isv_lens.models.planning import ALIASES, plan_model
 from isv_lens.run import loader
 from isv_lens.run import options as run_options
 from isv_lens.scoring import Task
@@ -28,8 +32,22 @@ ROOT = Path(__file__).parents[2]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```" in page.read_text()]
 
 
+def marked(row):
+    """So that random heads detect the concept."""
+    return replace(row, positive=tuple(answer and f"{answer} Joy joy joy joy!" for answer in row.positive))
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("narrow"), ALIASES["smollm2-135m"]
+    config = hf.AutoConfig.from_pretrained(source, hidden_size=36, head_dim=4, intermediate_size=48)
+    tiny.random_model(config).float().save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return SimpleNamespace(plan=plan_model(folder, "cpu"), model=isv.load_model(folder, device="cpu"))
+
+
 @pytest.fixture
-def small(smol, monkeypatch, tmp_path):
+def small(narrow, monkeypatch, tmp_path):
     """The files that the manual names, in an empty folder, and stand-ins for what is large or remote."""
     monkeypatch.chdir(tmp_path)
     frame = pd.DataFrame(tiny.rows())
@@ -40,16 +58,17 @@ def small(smol, monkeypatch, tmp_path):
     prompts.to_csv("prompts.csv", index=False)
     for label, side in prompts.groupby("label"):
         Path(f"{label}.txt").write_text("\n".join(side.prompt))
-    load, plan, write = isv.load_concept, loader.plan_model, Task.write
+    load, write = isv.load_concept, Task.write
 
     def few_rows(source=None, **options):
         named = isinstance(source, str) and source in CATALOG
         whole = load("optimism", name=source) if named else load(source, **options)
-        return replace(whole, train=whole.train[:16], validation=whole.validation[:8], test=whole.test[:8])
+        train, validation, test = ([*map(marked, rows[:16])] for rows in (whole.train, whole.validation, whole.test))
+        return replace(whole, train=tuple(train), validation=tuple(validation[:8]), test=tuple(test[:8]))
 
-    monkeypatch.setattr(isv, "load_model", lambda *args, **options: smol)
-    monkeypatch.setattr(loader, "plan_model", lambda *args: plan("smollm2-135m"))
-    monkeypatch.setattr(loader, "load_planned", lambda *args: smol)
+    monkeypatch.setattr(isv, "load_model", lambda *args, **options: narrow.model)
+    monkeypatch.setattr(loader, "plan_model", lambda *args: narrow.plan)
+    monkeypatch.setattr(loader, "load_planned", lambda *args: narrow.model)
     monkeypatch.setattr("isv_lens.analyses.options.HeadChoice.most_heads", lambda *_: 2)
     monkeypatch.setattr(Task, "write", lambda self, asked, n, *enough: write(self, asked, 2, *enough))
     for name, grid in (
@@ -67,6 +86,7 @@ def small(smol, monkeypatch, tmp_path):
     monkeypatch.setattr("isv_lens.analyses.vectors.fit.N_REFITS", 1)
     monkeypatch.setattr("isv_lens.analyses.steering.held_out.N_RANDOM_FLIPS", 1)
     monkeypatch.setattr("isv_lens.scoring.encoders.MIN_AUC", 0)
+    monkeypatch.setattr("isv_lens.scoring.fluency.MAX_EXTRA_LOSS", 100)
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
     monkeypatch.setattr("isv_lens.scoring.damage.MOST_CHECKED", 4)
     monkeypatch.setattr("isv_lens.scoring.damage.Damage.known", [])

@@ -5,8 +5,11 @@ import json
 import pytest
 
 import isv_lens as isv
-from isv_lens.core.errors import ModelError
+from isv_lens.core.errors import MismatchError, ModelError
 from tests.exporting.support import assert_steered, script
+from tests.support import tiny
+from tests.support.case import small_concept
+from tests.support.families import tiny_config
 from tests.support.plain import Plain
 
 pytestmark = [pytest.mark.bridge, pytest.mark.usefixtures("unmeasured"), pytest.mark.filterwarnings("ignore:vLLM")]
@@ -51,3 +54,15 @@ def test_gguf(cases, wide, name, tmp_path):
             isv.export(model, mlp, tmp_path / "mlp", "gguf")
     check = isv.export(model, bundle if name == "gemma4" else bundle + mlp, tmp_path / "out", "gguf").check
     assert check.error < 1e-5 < 1e-2 < check.effect
+
+
+def test_a_model_that_calls_its_unembedding_the_decoder_is_known_and_exported_whole(tmp_path):
+    plain = tiny.random_model(tiny_config("modernbert-decoder"))
+    model = isv.load_model(tiny.save(plain, tmp_path / "base"), device="cpu")
+    vectors, tokens = isv.fit_vectors(model, small_concept(), site="resid"), isv.tokenize(model, "Why?")
+    bundle = isv.steer(vectors, 1, 5)
+    with script(isv.export(model, bundle, tmp_path / "out")).apply(plain):
+        assert_steered(plain(tokens).logits, model, bundle, tokens)
+    next(plain.model.layers[2].mlp.parameters()).data *= 2
+    with pytest.raises(MismatchError, match="weights"):
+        isv.generate(isv.load_model(tiny.save(plain, tmp_path / "tuned"), device="cpu"), "Why?", bundle)

@@ -19,7 +19,6 @@ from tests.support.plain import Plain
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(llama.cpp|as a Llama|own keys)"),
-    pytest.mark.filterwarnings("ignore::isv_lens.core.errors.SlowRouteWarning"),
 ]
 _PLAIN = {key: value for key, value in tiny.SIZES.items() if key != "num_key_value_heads"}
 _WINDOWS = {"use_sliding_window": True, "sliding_window": tiny.WINDOW, "max_window_layers": 2}
