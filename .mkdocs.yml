@@ -16,6 +16,7 @@ nav:
   - hooks.md
   - data.md
   - models.md
+  - gpus.md
   - explain.md
   - mining.md
   - compare.md
