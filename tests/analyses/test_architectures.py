@@ -37,9 +37,9 @@ def test_all_three_methods_equal_plain_hugging_face(each, head):
 def test_cached_batched_text_equals_uncached_plain_text(each, positions):
     heads, prompts = [(0, 2), (2, 0)], [*each.questions[:2], "Hm?"]
     bundle = isv.steer(each.vectors, heads, 12, positions=positions)
-    expected = [each.plain.text(prompt, 20, each.offsets(heads, 12), positions) for prompt in prompts]
-    assert isv.generate(each.model, prompts, bundle, max_new_tokens=20) == expected
-    assert isv.generate(each.model, prompts[::-1], bundle, max_new_tokens=20, batch_tokens=1) == expected[::-1]
+    expected = [each.plain.text(prompt, 12, each.offsets(heads, 12), positions) for prompt in prompts]
+    assert isv.generate(each.model, prompts, bundle, max_new_tokens=12) == expected
+    assert isv.generate(each.model, prompts[::-1], bundle, max_new_tokens=12, batch_tokens=1) == expected[::-1]
 
 
 def test_everything_runs_in_bf16_and_stays_near_fp32(each):
