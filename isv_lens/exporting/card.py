@@ -71,6 +71,7 @@ def write_card(
         *[_WHOLE_MODEL] * whole_model,
         "## Measured effect",
         *describe_effect(effect),
+        *["The answers below are cut at a fixed length, or where they began to loop."] * bool(effect.samples),
         *map(_sample, effect.samples),
         "## Use",
         _USES[format].replace("{mask}", ", prompt_mask=ids.new_ones(ids.shape)" if masked else ""),
@@ -82,7 +83,7 @@ def write_card(
 
 
 def describe_effect(effect: Effect) -> list[str]:
-    lines = ["The effect on the concept was not measured, because its test rows were not given."]
+    lines = ["The effect on the concept was not measured, because no concept (`--concept`) was given."]
     if effect.unsteered and effect.steered:
         before, after = effect.unsteered, effect.steered
         lines = [

@@ -91,11 +91,11 @@ def encode(tokenizer: Any, question: str, template_args: dict[str, Any]) -> torc
     return torch.tensor([tokenizer.encode(text, add_special_tokens=False)])
 
 
-def shape_of(model: Any) -> dict[str, int]:
+def shape_of(model: Any) -> dict[str, Any]:
     config = model.config.get_text_config()
-    first = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
-    heads, width = first.num_attention_heads, first.hidden_size
-    d_head = getattr(first, "head_dim", None) or width // heads
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    heads, width = layers[0].num_attention_heads, layers[0].hidden_size
+    d_head = [getattr(layer, "head_dim", None) or width // heads for layer in layers]
     return {"layers": config.num_hidden_layers, "heads": heads, "d_head": d_head, "d_model": width}
 
 

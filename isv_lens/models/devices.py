@@ -24,7 +24,8 @@ def check_device(device: str | torch.device | None) -> str | None:
     except (RuntimeError, AssertionError, ImportError) as error:
         if str(device).startswith("cuda") and not _cuda_starts():
             _refuse_unusable_gpu()
-        raise InputError(f"The device {str(device)!r} cannot be used here: {first_line(error)}") from error
+        cause, usual = first_line(error).split(". ")[0].rstrip("."), "cpu, cuda, cuda:1, mps and auto"
+        raise InputError(f"The device {str(device)!r} cannot be used here: {cause}. The usual are {usual}.") from error
     return str(device)
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -23,7 +23,7 @@ _INERT = re.compile(
     r"""_.* | (.*_)?(name|path|version|dtype) | (original_)?architectures? | auto_map | custom_pipelines | unsloth.*
     | transformers\.js_config | quantization_config | task_specific_params | id2label | label2id | problem_type
     | summary_.* | use_cache | cache_implementation | .*attn_implementation | return_dict.* | chunk_size_feed_forward
-    | pretraining_tp
+    | pretraining_tp | ignore_keys_at_rope_validation
     | output_(attentions|hidden_states|scores|router_logits) | .*_token_id | padding_side | tie_word_embeddings
     | .*(dropout|pdrop|layerdrop).* | init(ializer)?_.* | gradient_checkpointing | .*loss_(coef|type)
     | do_sample | temperature | top_[kp] | repetition_penalty | num_beams | (max|min)_(length|new_tokens)
@@ -112,8 +112,13 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}.")
         else:  # JSON may spell one number 10000 or 10000.0
-            spelt = float(value) if isinstance(value, int) else json.loads(json.dumps(value, default=str))
+            spelt = float(value) if isinstance(value, int) else json.loads(json.dumps(value, default=_as_json))
             yield f"{prefix}{name}", digest(spelt)[:8]
+
+
+def _as_json(value: Any) -> Any:
+    """A set's order changes from one process to the next."""
+    return sorted(map(str, value)) if isinstance(value, Set) else str(value)
 
 
 def _buffers(model: nn.Module) -> dict[str, str]:

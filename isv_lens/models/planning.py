@@ -135,6 +135,8 @@ def resolve(name: str | os.PathLike[str]) -> str:
             hint = " It holds an adapter: give it as --adapter." if (path / "adapter_config.json").exists() else ""
             raise ModelError(f"The folder {name} holds no model: it has no config.json.{hint}")
         return str(path)
+    if path.is_file():
+        raise ModelError(f"{name} is a file. Give the model's folder.")
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ModelError(f"There is no model folder at {name}.")
     return name

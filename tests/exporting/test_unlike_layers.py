@@ -30,6 +30,13 @@ def test_hooks(cases, wide, name, tmp_path):
         assert_steered(case.plain.model(tokens).logits, case.model, bundle, tokens)
 
 
+def test_hooks_refuse_a_model_whose_heads_differ_only_in_some_layers(cases, tmp_path):
+    case = cases("gemma4")
+    steering = script(isv.export(case.model, isv.steer(case.vectors, (1, 1), 3), tmp_path / "out"))
+    with pytest.raises(ValueError, match="These vectors are for"):
+        steering.apply(tiny.random_model(tiny.gemma4_text(global_head_dim=8)))
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_weights(cases, wide, name, tmp_path):
     case, mlp = cases(name), isv.steer(wide(name, "mlp"), 2, 2)

@@ -133,6 +133,16 @@ def test_a_config_inside_the_config_counts_by_its_settings(monkeypatch):
     ]
 
 
+def test_a_set_in_a_config_counts_by_its_members_in_any_order():
+    """Python orders these two by when they were added, as it orders texts by each process's own seed."""
+
+    def settings(members):
+        with torch.device("meta"):
+            return settings_of(hf.LlamaForCausalLM(hf.LlamaConfig(**tiny.SIZES, kinds=set(members))))
+
+    assert settings([0, 8]) == settings([8, 0]) != settings([0, 9])
+
+
 def test_a_stored_digest_is_of_the_json_alone():
     assert digest({"b": (1, None), "a": "x"}) == hashlib.sha256(b'{"a": "x", "b": [1, null]}').hexdigest()[:16]
     with pytest.raises(TypeError):

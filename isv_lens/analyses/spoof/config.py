@@ -74,7 +74,7 @@ class Spoof(OnHeads):
         every = sorted({*heads, *(earlier.heads if earlier else ())})
         job.say(
             f"Scoring {len(every)} {vectors.shape.noun}s on {response.settings(self.method).n_questions} questions, "
-            f"against {len(vectors.readers.discriminative(least))} heads with AUC >= {least:g}",
+            f"each read in the later ones of {len(vectors.readers.discriminative(least))} heads with AUC >= {least:g}",
             f"Work: {response.describe_work(every, self.method, self.stability, self.extras)}",
         )
         scores = response.spoof_scores(every, self.method, stability=self.stability, extras=self.extras)

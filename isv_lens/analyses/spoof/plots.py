@@ -42,7 +42,7 @@ def spoof_map(frame: pd.DataFrame, shape: Shape, concept: str) -> go.Figure:
         "hovertemplate": "%{text}: undefined, no downstream head<extra></extra>",
     }
     subtitle = (
-        "Blue: inverted. Orange: regular. ±: reverses near alpha 0. ?: uncertain. Cross: undefined. Grey: not scored."
+        "Blue: inverted. Orange: regular. ±: reverses near alpha 0. ?: uncertain. Cross: undefined. Grey: no score."
     )
     return theme.themed(f"Spoof scores for {concept}{limit}", subtitle, [cells, crosses], map_layout(shape[:2]))
 
