@@ -1,0 +1,1 @@
+"""Sparse dictionaries: what one model has that another lacks."""
