@@ -24,6 +24,7 @@ nav:
   - judge.md
   - export.md
   - diff.md
+  - features.md
   - reproduce.md
   - sites.md
   - long-runs.md

@@ -6,6 +6,8 @@ from .analyses.diff.config import DiffOptions as DiffOptions
 from .analyses.diff.result import Diff as Diff
 from .analyses.explain.compute import explain as explain
 from .analyses.explain.result import Explanation as Explanation
+from .analyses.features.compute import features as features
+from .analyses.features.result import Features as Features
 from .analyses.generation import generate as generate
 from .analyses.layers.compute import search_layers as search_layers
 from .analyses.layers.result import LayerSearch as LayerSearch

@@ -30,12 +30,21 @@ def site_column(title: str) -> Column:
     return Column("layer", title, lambda row: str(site_of(row)))
 
 
+class Excerpts(NamedTuple):
+    """Texts as tokens, each marked with a strength from 0 to 1."""
+
+    title: str
+    note: str
+    texts: Sequence[Sequence[tuple[str, float]]]
+
+
 class Table(NamedTuple):
     frame: "pd.DataFrame"
     columns: Sequence[Column]
     title: str = ""
     note: str = ""
     per_site: bool = False  # it has one row for each site, so the report joins it with others like it
+    excerpts: Sequence[Excerpts] = ()  # which the report shows below it
 
     @classmethod
     def of(cls, frame: "pd.DataFrame", title: str = "", note: str = "") -> "Table":

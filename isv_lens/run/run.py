@@ -29,9 +29,9 @@ analyses.import_built_in("result")
 class Run:
     """Each analysis is a method, with its command's options and defaults: `run.spoof(top_k=16)`.
 
-    They are `fit`, `spoof`, `explain`, `mine`, `compare`, `iti`, `localize`, `layers` and `diff`, and any `Analysis`
-    that you define. A call that is interrupted carries on when it is made again, here or as a command with the same
-    `--out`.
+    They are `fit`, `spoof`, `explain`, `mine`, `compare`, `iti`, `localize`, `layers`, `diff` and `features`, and any
+    `Analysis` that you define. A call that is interrupted carries on when it is made again, here or as a command with
+    the same `--out`.
 
     Args:
         model: a name, a folder, or a model in memory.

@@ -1,19 +1,23 @@
 """One of the two models: all that can be known of it without its weights, and the way to load them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from isv_lens.core.errors import InputError
 from isv_lens.core.sites import Shape
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.loading import check_adapter, load_planned, load_tokenizer
 from isv_lens.models.locations import absolute
 from isv_lens.models.planning import Plan, plan_model
+
+if TYPE_CHECKING:
+    from isv_lens.run.loader import Loader
 
 _NO_LIMIT = 1 << 30
 
@@ -53,6 +57,10 @@ class Candidate:
         )
 
     @classmethod
+    def of_loader(cls, loader: "Loader") -> "Candidate":
+        return cls.planned(loader.plan_on_workers, loader.options.adapter) if loader.is_named else cls.of(loader.model)
+
+    @classmethod
     def planned(cls, plan: Plan, adapter: str | None = None) -> "Candidate":
         if adapter is not None:
             check_adapter(plan, adapter := absolute(os.fspath(adapter)))
@@ -76,6 +84,11 @@ class Candidate:
 
 def is_name(model: Any) -> bool:
     return isinstance(model, str | os.PathLike)
+
+
+def check_placement(models: Sequence[Any], device: Any, dtype: Any) -> None:
+    if (device is not None or dtype is not None) and not any(map(is_name, models)):
+        raise InputError("Models in memory are taken as they are: device and dtype apply to those given by name.")
 
 
 def _architecture(config: Any) -> str:

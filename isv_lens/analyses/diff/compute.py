@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from isv_lens.analyses.diff import samples
-from isv_lens.analyses.diff.candidate import Candidate, is_name
+from isv_lens.analyses.diff.candidate import Candidate, check_placement
 from isv_lens.analyses.diff.config import DiffOptions, HeadOptions
 from isv_lens.analyses.diff.heads import Heads, check_heads, head_changes, measure_heads
 from isv_lens.analyses.diff.residuals import Residuals, check_room, stored_dtype, write_residuals
@@ -49,8 +49,7 @@ def diff(
         workers: from `ray_workers`. Each loads both models in turn, so they must be given by name.
     """
     chosen = DiffOptions(**options)
-    if (device is not None or dtype is not None) and not (is_name(model) or is_name(other)):
-        raise InputError("Models in memory are taken as they are: device and dtype apply to those given by name.")
+    check_placement([model, other], device, dtype)
     concept = load_concept() if concept is None else concept
     if not isinstance(concept, Concept):
         raise InputError(

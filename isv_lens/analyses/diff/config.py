@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from isv_lens.analyses.analysis import Analysis
 from isv_lens.analyses.options import HeadChoice, Questions, Thresholds
-from isv_lens.core.config import option
+from isv_lens.core.config import Config, option
 from isv_lens.core.errors import InputError
 from isv_lens.data import Setting, read_lines
 
 if TYPE_CHECKING:
     from isv_lens.analyses.diff.result import Diff
     from isv_lens.run.job import Job
+    from isv_lens.run.loader import Loader
     from isv_lens.run.run import Run
 
-_OTHER = "The other model"
+OTHER_PANEL = "The other model"
 
 
 class HeadOptions(HeadChoice, Questions, Thresholds):
@@ -43,19 +44,25 @@ class DiffOptions(CompareOptions):
     progress: bool = option(True, "Show the time left.")
 
 
-class DiffModels(Analysis, CompareOptions):
+class OtherModel(Config):
+    other: Any = option(..., "As --model. Its depth, width and tokenizer may differ.", OTHER_PANEL)
+    other_revision: str | None = option(None, "As --revision.", OTHER_PANEL)
+    other_adapter: Any = option(None, "As --adapter.", OTHER_PANEL)
+    other_quantize: Literal["8bit", "4bit"] | None = option(None, "As --quantize.", OTHER_PANEL)
+
+    def other_loader(self, loader: "Loader") -> "Loader":
+        own = {name: getattr(self, f"other_{name}") for name in ("revision", "adapter", "quantize")}
+        return loader.beside(model=self.other, **own)
+
+
+class DiffModels(Analysis, OtherModel, CompareOptions):
     """Compare two models by layer and, for two checkpoints of one architecture, list the heads that flipped."""
 
     name = "diff"
 
-    other: Any = option(..., "As --model. Its depth, width and tokenizer may differ.", _OTHER)
-    other_revision: str | None = option(None, "As --revision.", _OTHER)
-    other_adapter: Any = option(None, "As --adapter.", _OTHER)
-    other_quantize: Literal["8bit", "4bit"] | None = option(None, "As --quantize.", _OTHER)
-
     def default_folder(self, run: "Run") -> tuple[str, ...]:
         return (
-            f"{run.loader.short_name}-vs-{run.loader.beside(**self._other).short_name}",
+            f"{run.loader.short_name}-vs-{self.other_loader(run.loader).short_name}",
             run.concept.name,
             self.setting,
         )
@@ -74,12 +81,7 @@ class DiffModels(Analysis, CompareOptions):
 
         texts = read_lines(self.texts) if isinstance(self.texts, str | os.PathLike) else self.texts
         shared = {name: getattr(job.options, name) for name in ("template_args", "seed", "batch_tokens", "progress")}
-        models = [
-            Candidate.planned(loader.plan_on_workers, loader.options.adapter)
-            if loader.is_named
-            else Candidate.of(loader.model)
-            for loader in (job.loader, job.loader.beside(**self._other))
-        ]
+        models = [Candidate.of_loader(loader) for loader in (job.loader, self.other_loader(job.loader))]
         comparison = plan_diff(models, job.concept, DiffOptions.of(self, texts=texts, **shared))
         settings, heads = comparison.settings, comparison.settings.heads
         record = settings.model_dump(exclude={"versions", "heads"}) | {"compare_heads": bool(heads)}
@@ -91,9 +93,3 @@ class DiffModels(Analysis, CompareOptions):
         sections = "model", "diff other"
         workers = job.loader.start_workers(None)
         return comparison.run(job.folder.store, workers, lambda side, info: job.require_model(sections[side], info))
-
-    @property
-    def _other(self) -> dict[str, Any]:
-        return {"model": self.other} | {
-            name: getattr(self, f"other_{name}") for name in ("revision", "adapter", "quantize")
-        }

@@ -22,6 +22,12 @@ Part = Literal["layers", "heads"]
 _MOST_NAMED, _MOST_LISTED = 8, 20
 
 
+def short_names(first: ModelInfo, second: ModelInfo) -> tuple[str, str]:
+    """With the fingerprints where two checkpoints go by one name."""
+    name, other = (Path(info.adapter or info.name).name or info.name for info in (first, second))
+    return (name, other) if name != other else (f"{name} ({first.short_id})", f"{other} ({second.short_id})")
+
+
 class HeadSettings(Record):
     """How the heads of two checkpoints were measured."""
 
@@ -127,11 +133,7 @@ class Diff(Result):
 
     @property
     def _names(self) -> tuple[str, str]:
-        """Short, and with the fingerprints where two checkpoints go by one name."""
-        name, other = (Path(info.adapter or info.name).name or info.name for info in (self.model, self.other))
-        if name != other:
-            return name, other
-        return f"{name} ({self.model.short_id})", f"{other} ({self.other.short_id})"
+        return short_names(self.model, self.other)
 
     def __repr__(self) -> str:
         cka = self.layers["cka"]

@@ -57,7 +57,7 @@ def choose_samples(
     room = most = max_samples or max(_USUAL_SAMPLES, 2 * sum(model.width for model in models))
     views, seen = [Tokens() for _ in models], set[bytes]()
     for text in sorted(set(texts), key=lambda text: _digest(f"{seed}:{text}")):
-        encoded = [_encode(model, text) for model in models]
+        encoded = [encode(model, text) for model in models]
         shared = sorted(set.intersection(*(set(position_at) for _, position_at in encoded)))
         new = {key: end for end in shared if (key := _digest(text[:end])) not in seen}
         if ends := list(new.values())[:room]:
@@ -79,7 +79,7 @@ def digest(views: Sequence[Tokens]) -> str:
     return _digest(repr([(view.texts, view.positions) for view in views])).hex()[:32]
 
 
-def _encode(model: Candidate, text: str) -> tuple[tuple[int, ...], dict[int, int]]:
+def encode(model: Candidate, text: str) -> tuple[tuple[int, ...], dict[int, int]]:
     """A start token and the text's ids; and the position of the token that ends at each character."""
     tokenizer = model.tokenizer
     if not getattr(tokenizer, "is_fast", False):

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from isv_lens.analyses.features.basis import Activations, Basis, Parts
@@ -52,6 +52,7 @@ def in_slices(basis: Basis, activations: Activations) -> Iterator[tuple[Activati
 @dataclass(frozen=True, eq=False)
 class Statistics:
     table: pd.DataFrame  # a row for each feature, in their own order
+    common: Bool[np.ndarray, " feature"]  # it fires often enough to be judged
     directions: list[Float[Tensor, "feature width"]]  # what a feature adds to each model, on average where it fires
     variance_explained: list[float]
     active: list[float]  # features on a token, on average
@@ -68,12 +69,14 @@ def measure(basis: Basis, activations: Activations, aligned: bool) -> Statistics
     table = pd.DataFrame({"feature": range(len(decoders[0])), "kind": "model", "frequency": sums["fires"].numpy() / n})
     if len(sides) == 2:
         table = table.assign(**_kinds(basis, sums, shares))
-    table.loc[sums["fires"].numpy() < MIN_FIRINGS, "kind"] = "unclear"
+    common = sums["fires"].numpy() >= MIN_FIRINGS
+    table.loc[~common, "kind"] = "unclear"
     table["share"] = (_share_of_difference(sums, decoders, activations) if aligned else _largest(shares)).numpy()
     guesses = without_features(basis, activations)
     totals = [(activations[side] - guesses[side]).double().square().sum() for side in sides]
     return Statistics(
         table.assign(**basis.columns),
+        common,
         [(sums["f", side] / sums["fires"].clamp(min=1)).float()[:, None] * decoders[side] for side in sides],
         [float(1 - sums["error", side] / totals[side]) for side in sides],
         [float(sums["active", side] / n) for side in sides],

@@ -132,6 +132,8 @@ class Training:
             self._save_if_due()
 
     def _append(self, rows: Rows) -> None:
+        if not len(rows):
+            return
         if not len(self.buffer):
             self.buffer = torch.empty(math.ceil(self.schedule.tokens / self.schedule.n_fillings), rows.shape[1])
         self.buffer[self.place.n_rows :][: len(rows)] = rows
