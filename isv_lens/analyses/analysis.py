@@ -33,7 +33,7 @@ class Analysis(Config):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"replace", "vectors"})
+        return self.model_dump(mode="json", exclude={"replace", "vectors", "feature"})
 
     def compute(self, job: "Job") -> "Result":
         """Work that goes through `job.map`, or a function given `job.engine_options`, resumes and uses the workers."""

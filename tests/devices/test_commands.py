@@ -42,6 +42,15 @@ def generate(run):
     return greedy + isv.generate(run.model, questions, bundle, max_new_tokens=10, temperature=1)
 
 
+def features(run):
+    """So few steps that rounding cannot lead the training elsewhere."""
+    texts, sizes = [" ".join(row.values()) for row in tiny.rows()[:60]], {"size": 64, "k": 24, "tokens": 1000}
+    found = run.features(other=run.path.parents[1] / "other", texts=texts, passes=1, top=1, **sizes)
+    alone = isv.features(run.model, texts=texts, passes=4, top=1, **sizes)
+    assert alone.fits
+    return pd.concat([found.fit, alone.fit, alone.table[:1]])
+
+
 def export(run, format, site):
     bundle = isv.steer(run.fit(site=site), 2 if site == "resid" else [(0, 1), (3, 0)], 3)
     done = isv.export(run.model, bundle, run.path / "export", format, concept=run.concept)
@@ -61,6 +70,7 @@ COMMANDS = {
     "localize pairs": lambda run: isv.localize(run.model, TRACE, site="resid", draws=2),
     "layers": lambda run: run.layers(layers=[0, 1, 2], max_questions=4, max_drift=100),
     "diff": lambda run: run.diff(other=run.path.parents[1] / "other", **HEADS, max_samples=100),
+    "features": features,
     "generate": generate,
     "check": lambda run: [(row.job, row.verdict) for row in isv.check(run.model, progress=False).rows],
     "export hooks": lambda run: export(run, "hooks", "head"),

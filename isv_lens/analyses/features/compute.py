@@ -54,15 +54,14 @@ def features(
 @torch.no_grad()
 def run_plan(plan: Plan, models: Sequence[Model], memo: Store | None, folder: Path | None = None) -> Features:
     study, settings = Study(plan, [ModelAdapter.of(model) for model in models], memo, folder), plan.settings
-    activations = study.held_out.activations
-    aligned = share_coordinates(activations)
-    _check_difference(settings.method, activations[:2], aligned)
-    shift = (activations[1] - activations[0]).mean(0) if aligned else None
     mean = None
-    if shift is not None:
-        (fields,) = study.on_texts.within(step="mean difference").map(study, _mean_difference, [shift])
-        mean = MeanDifference(**fields)
-        say(*[printable(next(mean.sentences()))] * plan.progress)
+    if len(models) > 1:
+        ((varies, fields),) = study.on_texts.within(step="first look").map(study, _first_look, [None])
+        mean = MeanDifference(**fields) if fields else None
+        _check_difference(settings.method, mean is not None, varies)
+    if mean and plan.progress:
+        say(printable(next(mean.sentences())))
+    aligned = mean is not None
     basis, dictionaries = getattr(Methods(study, aligned), settings.method.replace("-", "_"))()
     cache = study.on_texts.within(basis=(settings.method, settings.sae_hash, dictionaries))
     judging = Judging(basis, study.patching, aligned, settings.top, cache, plan.progress)
@@ -72,7 +71,7 @@ def run_plan(plan: Plan, models: Sequence[Model], memo: Store | None, folder: Pa
         other=study.lms[1].info if len(models) > 1 else None,
         table=judging.table(),
         fit=judging.fit,
-        n_held_out=len(activations[0]),
+        n_held_out=sum(study.held_out.sizes),
         mean_difference=mean,
         examples=judging.examples(),
         directions=directions[0],
@@ -82,21 +81,23 @@ def run_plan(plan: Plan, models: Sequence[Model], memo: Store | None, folder: Pa
     )
 
 
-def _check_difference(method: str, activations: Sequence[torch.Tensor], aligned: bool) -> None:
-    if len(activations) < 2 or method == "crosscoder":
-        return
-    if not aligned:
+def _first_look(study: Study, _: None) -> tuple[bool, dict[str, Any] | None]:
+    """Whether the models' difference varies, and its mean. That needs no training, and can name a narrow fine-tune."""
+    first, second, *_inputs = study.held_out.activations
+    if not share_coordinates([first, second]):
+        return True, None
+    shift = (second - first).mean(0)
+    promotes, suppresses = study.patching.promoted(1, torch.stack([shift, -shift]))
+    test = study.patching.test(0, 1, shift.expand_as(first), 0, anywhere=True)
+    varies = bool((second - first - shift).norm() > _ROUNDING * first.norm())
+    return varies, {"vector": shift, "promotes": promotes, "suppresses": suppresses, "test": test}
+
+
+def _check_difference(method: str, aligned: bool, varies: bool) -> None:
+    if method != "crosscoder" and not aligned:
         raise MismatchError(
             f"{method} needs a direction to mean the same in both models, as after fine-tuning, and at this layer "
             "their activations are unlike. Use --method crosscoder."
         )
-    first, second = activations
-    if method in ("diff-sae", "transcoder") and (second - first).var(0).sum().sqrt() <= _ROUNDING * first.std():
+    if method in ("diff-sae", "transcoder") and not varies:
         raise InputError(f"The models differ by no more than a constant at this layer, so {method} has nothing to fit.")
-
-
-def _mean_difference(study: Study, shift: torch.Tensor) -> dict[str, Any]:
-    """It needs no training, and often names a narrow fine-tune."""
-    promotes, suppresses = study.patching.promoted(1, torch.stack([shift, -shift]))
-    test = study.patching.test(0, 1, shift.expand(sum(study.held_out.sizes), -1), 0, anywhere=True)
-    return {"vector": shift, "promotes": promotes, "suppresses": suppresses, "test": test}

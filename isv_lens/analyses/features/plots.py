@@ -37,6 +37,4 @@ def features_figure(table: pd.DataFrame, names: tuple[str, ...], layer: int, fit
     layout = theme.panels([(x, {"title": "Share of held-out tokens", "type": "log"})], height=280)
     if len(names) > 1:
         layout["shapes"] = [theme.guide(0, "x", at) for at in (0.1, 0.9)]
-    return theme.themed(
-        title, f"A point for each of {len(rows):,} features that fire.", traces, layout
-    )
+    return theme.themed(title, f"A point for each of {len(rows):,} features that fire.", traces, layout)

@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
 
 def batch_top_k(scores: Float[Tensor, "token feature"], k: int) -> Int[Tensor, " kept"]:
-    """The flat places of the k * tokens largest positive scores, in order. Exact: the sample only narrows the search."""
+    """The flat places of the k * tokens largest positive scores, in order. The sample only narrows the search."""
     flat, sample, wanted = scores.flatten(), scores[::_SAMPLED], k * len(scores)
     bar = sample.flatten().topk(min(sample.numel(), 2 * k * len(sample)), sorted=False).values.min().clamp(min=0)
     places = (flat > bar).nonzero()[:, 0]

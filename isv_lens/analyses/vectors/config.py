@@ -4,7 +4,7 @@ import re
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from isv_lens.analyses.analysis import Analysis
 from isv_lens.core.cache import call
@@ -15,6 +15,7 @@ from isv_lens.data import Setting, examples
 from isv_lens.data.confounds import confound_warnings
 
 if TYPE_CHECKING:
+    from isv_lens.analyses.features.steering import GivenFeature
     from isv_lens.analyses.vectors.result import Vectors
     from isv_lens.core.result import Result
     from isv_lens.run.job import Job
@@ -39,6 +40,21 @@ class FitOptions(ReadOptions):
     site: Kind = option("head", "What is steered: heads, MLP outputs or the residual stream.", "Heads")
     direction: Literal["mean", "logistic", "pca", "random"] = option("mean", "How each vector is found.", "Heads")
     vectors: Any = option(None, "Use these saved vectors instead of fitting.", "Concept", metavar="FILE")
+    feature: Any = option(
+        None, "Steer along feature N of a `features` run, in its layer.", "Heads", metavar="DIR:N[:change]"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _feature_site(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("feature") is None:
+            return given
+        if given.get("site", "resid") != "resid" or given.get("direction", "mean") != "mean" or given.get("vectors"):
+            raise InputError(
+                "A feature is a direction in the residual stream: give no --site, --direction or --vectors."
+            )
+        one_site = {"ks": (1,)} if "ks" in cls.model_fields and given.get("ks") is None else {}
+        return given | {"site": "resid"} | one_site
 
 
 class Fit(Analysis, FitOptions):
@@ -48,7 +64,8 @@ class Fit(Analysis, FitOptions):
 
     def default_folder(self, run: "Run") -> tuple[str, ...]:
         parts = (part for part in (self.setting, self.site, self.direction) if part not in ("head", "mean"))
-        return run.loader.short_name, run.concept.name, "-".join(parts)
+        feature = [f"feature-{self.given_feature.number}"] if self.given_feature else []
+        return run.loader.short_name, run.concept.name, "-".join([*parts, *feature])
 
     def check(self, job: "Job") -> None:
         from isv_lens.models.chat import with_defaults
@@ -65,6 +82,8 @@ class Fit(Analysis, FitOptions):
         if given:
             _check_given(given, job, shared)
         source = {"direction": given.provenance.direction if given else self.direction, "given": given and given.digest}
+        if self.given_feature:
+            source = {"direction": "given", "given": self.given_feature.digest}
         job.require("vectors", {"data_hash": concept.digest, **shared, **source, "seed": job.options.seed})
         # In the choice setting the answers are balanced letters.
         confounds = [] if self.setting == "choice" else confound_warnings(concept.train + concept.validation)
@@ -84,11 +103,21 @@ class Fit(Analysis, FitOptions):
         options = {name: getattr(job.options, name) for name in ("template_args", "seed", "batch_tokens", "progress")}
         options |= {name: getattr(self, name) for name in ("setting", "site", "direction", "read")}
         new = partial(fit_vectors, lm.model, job.concept, **options)
+        if self.given_feature:
+            new = partial(self.given_feature.on(lm).fit, lm.model, job.concept, **options)
         vectors = stored or self.given_vectors or call(job.loader.workers, new)
         lm.check_owns(vectors.provenance, vectors.shape, job.options.transfer)
         if stored is None:
             job.keep_at_once(vectors, ["model", "vectors", "concept"])
         return vectors
+
+    @cached_property
+    def given_feature(self) -> "GivenFeature | None":
+        if self.feature is None:
+            return None
+        from isv_lens.analyses.features.steering import GivenFeature
+
+        return GivenFeature.of(self.feature)
 
     @cached_property
     def given_vectors(self) -> "Vectors | None":

@@ -111,7 +111,8 @@ class Vectors(Result):
         min_auc = self.provenance.min_auc if min_auc is None else min_auc
         if not 0 <= min_auc <= 1:
             raise InputError(f"An AUC threshold must lie between 0 and 1; got {min_auc}.")
-        return tuple(compress(self.shape.all_heads(), self._by_site(self.auc) >= min_auc))
+        has_direction = self._by_site(self.mu.any(-1)) | (self.provenance.direction != "given")
+        return tuple(compress(self.shape.all_heads(), (self._by_site(self.auc) >= min_auc) & has_direction))
 
     def downstream_of(self, head: SiteLike, min_auc: float | None = None) -> tuple[Site, ...]:
         """The discriminative heads in strictly later layers."""
