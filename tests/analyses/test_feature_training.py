@@ -149,7 +149,9 @@ def test_the_shares_and_the_fit_are_those_of_their_definitions(monkeypatch):
     left = torch.stack([(second - first - part).var(0).sum() for part in parts])
     np.testing.assert_allclose(found.table["share"], 1 - left / (second - first).var(0).sum(), atol=1e-4)
     error = (first - 1 - codes @ decoders[0]).square().sum()
-    assert found.variance_explained[0] == pytest.approx(1 - error / (first - first.mean(0)).square().sum(), abs=1e-4)
+    assert found.variance_explained[0] == pytest.approx(
+        float(1 - error / (first - first.mean(0)).square().sum()), abs=1e-4
+    )
     np.testing.assert_allclose(found.table["frequency"], (codes > 0).float().mean(0), atol=1e-6)
     torch.testing.assert_close(F.normalize(found.directions[0]), world.directions[0])
 

@@ -57,7 +57,8 @@ def test_steering_along_the_change_brings_the_quirk_out(pair):
 
 def test_stagewise_finds_what_needs_both_the_new_model_and_the_new_data(pair):
     old = [text.replace(" the", " a") for text in TEXTS[:120]]
-    found = isv.features(*pair.models, **SMALL | {"texts": old, "new_texts": TEXTS[120:], "top": 5})
+    new = [text.replace(" a ", " the ").replace(",", " the").replace(".", " the") for text in TEXTS[120:]]
+    found = isv.features(*pair.models, **SMALL | {"texts": old, "new_texts": new, "top": 5})
     assert found.settings.method == "stagewise"
     assert found.table["turn"][0] == 1 - found.table[["cosine_model", "cosine_data"]].iloc[0].max()
     confirmed = found.table[:5].query("confirmed")["feature"]
@@ -124,13 +125,13 @@ def test_reading_and_patching_agree_with_plain_hooks(pair):
     tester = patching.Patching(list(map(ModelAdapter.of, pair.models)), held, 1, 0, 200)
     rough, mean = first.round(), first.mean(0).expand_as(first)
     left, whole = (kl(base, plainly(pair.plain[0], held.passages, h)[1])[::3].mean() for h in (rough, mean))
-    assert tester.loss_recovered(0, rough, mean) == pytest.approx(1 - left / whole, abs=1e-4)
+    assert tester.loss_recovered(0, rough, mean) == pytest.approx(float(1 - left / whole), abs=1e-4)
 
     fires = (second - first).norm(dim=1) > 1
     offsets = 0.5 * (second - first) * fires[:, None]
     found, patched = tester.test(0, 1, offsets, 0), plainly(pair.plain[0], held.passages, first + offsets)[1]
-    assert found["gap"] == pytest.approx(kl(tuned, base)[fires].mean(), rel=1e-3)
-    assert found["effect"] == pytest.approx((kl(tuned, base) - kl(tuned, patched))[fires].mean(), rel=1e-3)
+    assert found["gap"] == pytest.approx(kl(tuned, base)[fires].mean().item(), rel=1e-3)
+    assert found["effect"] == pytest.approx((kl(tuned, base) - kl(tuned, patched))[fires].mean().item(), rel=1e-3)
     assert found["confirmed"]
     assert not tester.test(0, 1, -offsets, 0)["confirmed"]
     assert tester.test(1, 0, -offsets, 0)["confirmed"]
@@ -214,7 +215,7 @@ def test_a_run_keeps_its_work_and_its_report_marks_tokens_as_text(pair, tmp_path
 
 def test_other_analyses_take_a_feature_as_their_direction(pair, quick, tmp_path):
     found, concept = pair.found(), small_concept()
-    number, few = int(found.table["feature"][0]), {"min_auc": 0, "max_questions": 4}
+    number, few = int(found.table["feature"][0]), {"min_auc": 0, "max_questions": 8}
     found.save(tmp_path / "features")
     run = isv.Run(pair.models[0], concept, feature=f"{tmp_path}:{number}:change", progress=False)
     vectors, direction = run.fit(), found.direction(number, "change")
@@ -226,7 +227,7 @@ def test_other_analyses_take_a_feature_as_their_direction(pair, quick, tmp_path)
     assert run.spoof(**few, alphas=[-1, 0, 1]).to_frame()["layer"].tolist() == [1]
     assert set(run.explain(**few, heads="1", paths=1, held_out=4).to_frame()["layer"]) == {1}
     assert run.mine(**few, alphas=[-2, -1, 1, 2], min_effect=0).to_frame()["layer"].tolist() == [1]
-    compared = run.compare(**few, methods=["iti"], alphas=[1], scorer="likelihood", max_test_questions=4)
+    compared = run.compare(**few, methods=["iti"], alphas=[1], scorer="likelihood", max_test_questions=8)
     assert "iti" in set(compared.to_frame()["method"])
 
     with pytest.raises(StorageError, match="given is"):

@@ -84,6 +84,10 @@ def plan_features(models: Sequence[Candidate], checkpoints: Sequence[Candidate],
     return Plan(models, checkpoints, tokenization, texts, sae, settings, options.batch_tokens, options.progress)
 
 
+def usual_rate(width: int, n_steps: float) -> float:
+    return _RATE / width**0.5 * min(1, _SHORT_RUN / n_steps) ** 0.5
+
+
 def _check_models(method: str, models: Sequence[Candidate]) -> None:
     first, *others = models
     for other in others if method != "crosscoder" else ():
@@ -103,5 +107,5 @@ def _schedule(options: FeatureKeywords, usual: dict[str, int], tokens: int, size
         raise InputError(f"--k must be less than the {size:,} features; got {k}.")
     passes = options.passes or min(max(round(_LEAST_SEEN / tokens), 2), _MOST_PASSES)
     batch = min(usual["batch"], min(tokens, options.buffer) // 16)
-    rate = options.learning_rate or _RATE / width**0.5 * min(1, _SHORT_RUN * batch / (tokens * passes)) ** 0.5
+    rate = options.learning_rate or usual_rate(width, tokens * passes / batch)
     return Schedule(tokens, passes, options.buffer, batch, k, rate, options.seed)
