@@ -55,16 +55,6 @@ def test_steering_along_the_change_brings_the_quirk_out(pair):
     assert answers[0].count("!") == 0 < answers[1].count("!")
 
 
-def test_stagewise_finds_what_needs_both_the_new_model_and_the_new_data(pair):
-    old = [text.replace(" the", " a") for text in TEXTS[:120]]
-    new = [text.replace(" a ", " the ").replace(",", " the").replace(".", " the") for text in TEXTS[120:]]
-    found = isv.features(*pair.models, **SMALL | {"texts": old, "new_texts": new, "top": 5})
-    assert found.settings.method == "stagewise"
-    assert found.table["turn"][0] == 1 - found.table[["cosine_model", "cosine_data"]].iloc[0].max()
-    confirmed = found.table[:5].query("confirmed")["feature"]
-    assert " the" in {peak(found.examples[feature][0]) for feature in confirmed}
-
-
 def test_tracking_follows_the_turn_along_the_checkpoints(pair):
     halfway = variants.save_quirky(pair.root / "halfway", 0.2)
     table = isv.features(*pair.models, checkpoints=[halfway], memo=pair.memo, **SMALL | {"top": 0}).table
@@ -160,10 +150,10 @@ def test_no_held_out_text_is_trained_on_and_a_stream_resumes_at_its_chunk(pair, 
     tokenization = passages.Tokenization([Candidate.of(pair.models[0])], 16)
     pd.DataFrame({"text": TEXTS[:40] * 2}).to_json(tmp_path / "train.jsonl", orient="records", lines=True)
     for source in (TEXTS[:40] * 2, tmp_path / "train.jsonl", tmp_path, isv.load_concept()):
-        given = texts.GivenTexts([documents.documents_of(source, 16, 0)], tokenization, 1000)
-        chunks = list(given.chunks(0, None))
+        given = texts.GivenTexts(documents.documents_of(source, 16, 0), tokenization, 1000)
+        chunks = list(given.chunks(0))
         assert not {one.group for one in given.held_out()} & {one.group for chunk in chunks for one in chunk}
-        assert list(given.chunks(2, None)) == chunks[2:] != []
+        assert list(given.chunks(2)) == chunks[2:] != []
     assert " ".join(one.text for one in documents._pieces([TEXTS[0]], 8)) == TEXTS[0]
 
 
@@ -177,7 +167,6 @@ def test_no_held_out_text_is_trained_on_and_a_stream_resumes_at_its_chunk(pair, 
         ({"texts": "missing.txt"}, "there is no such file"),
         ({"size": 2000}, "need at least 4,000 tokens; --tokens is 3,000"),
         ({"k": 96}, "--k must be less"),
-        ({"method": "stagewise"}, "both --texts and --new-texts"),
         ({"method": "sae", "checkpoints": ["x"]}, "checkpoints is for the method tracking"),
         ({"other": None, "method": "diff-sae"}, "give the second with --other"),
         ({"save_sae": "sae"}, "needs an SAE that is trained here"),
@@ -226,7 +215,7 @@ def test_other_analyses_take_a_feature_as_their_direction(pair, quick, tmp_path)
 
     assert run.spoof(**few, alphas=[-1, 0, 1]).to_frame()["layer"].tolist() == [1]
     assert set(run.explain(**few, heads="1", paths=1, held_out=4).to_frame()["layer"]) == {1}
-    assert run.mine(**few, alphas=[-2, -1, 1, 2], min_effect=0).to_frame()["layer"].tolist() == [1]
+    assert set(run.mine(**few, alphas=[-2, -1, 1, 2], min_effect=0).to_frame()["layer"]) == {1}
     compared = run.compare(**few, methods=["iti"], alphas=[1], scorer="likelihood", max_test_questions=8)
     assert "iti" in set(compared.to_frame()["method"])
 

@@ -73,10 +73,13 @@ def quirk(options, place):
     tuned = options.out / "matey"
     if not (tuned / "tokenizer.json").exists():
         fine_tune(tuned, place)
-    run, models = isv.Run(INSTRUCT, out=options.out / "quirk", **place), isv.load_model(tuned, **place)
+    run = isv.Run(INSTRUCT, out=options.out / "quirk", **place)
+    if "crosscoder" in options.methods:
+        before, after = (mateys(model, [torch.zeros(576)]) for model in (run.model, isv.load_model(tuned, **place)))
+        print(f"Unsteered: {before[0]} of 6 in the original, and {after[0]} once tuned", flush=True)
     for method in options.methods:
         if not (file := options.out / f"quirk-{method}.json").exists():
-            found = run.features(other=models, method=method, layer=LAYER, tokens=options.tokens, top=5, replace=True)
+            found = run.features(other=tuned, method=method, layer=LAYER, tokens=options.tokens, top=5, replace=True)
             first = found.table[:5][["feature", "kind", "frequency", "share", "effect", "random", "confirmed"]]
             changes = [found.direction(feature, "change") for feature in first["feature"]]
             controls = [random_direction(isv.Resid(LAYER), changes[0], 0), torch.tensor(found.mean_difference.vector)]
@@ -88,8 +91,6 @@ def quirk(options, place):
         summary, rows = json.loads(file.read_text())
         print(summary)
         common.show(method, rows)
-    zero = [torch.zeros(run.model.cfg.d_model)]
-    print(f"Unsteered: {mateys(run.model, zero)[0]} of 6 in the original, and {mateys(models, zero)[0]} once tuned")
 
 
 if __name__ == "__main__":
@@ -98,7 +99,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=10_000)
-    methods = ["crosscoder", "diff-sae", "sae", "transcoder", "tracking", "stagewise"]
+    methods = ["crosscoder", "diff-sae", "sae", "transcoder", "tracking"]
     parser.add_argument("--methods", nargs="+", default=methods)
     options = parser.parse_args()
     common.show_machine(options)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -54,33 +53,20 @@ class Methods:
         """An adapter: what must be added to the first model's MLP, as a function of its input, to get the other's."""
         return self._of_difference("transcoder")
 
-    def stagewise(self) -> Trained:
-        """A feature of the fine-tune needs the new model and the new data, so it turns when the second is added."""
-        old, new = map(self._one, self.study.lms)
-        first = self._train("old model, old data", old, part=0)
-        by_data = self._train("old model, new data", old, part=1, after=first)
-        by_model = self._train("new model, old data", new, part=0, after=first)
-        last = self._train("then the new model", new, part=1, after=by_data)
-        also_last = self._train("then the new data", new, part=1, after=by_model)
-        cosines = {"cosine_model": _cosines(by_data, last), "cosine_data": _cosines(by_model, also_last)}
-        return self._ends(first, last, turn=1 - np.maximum(*cosines.values()), **cosines)
-
     def tracking(self) -> Trained:
+        """Each model's SAE starts from the one before, so that a feature keeps its number."""
         study = self.study
         cosines, last = {}, (first := self._train("SAE", self._one(study.lms[0])))
         for i, checkpoint in enumerate([*study.plan.checkpoints, None], 1):
             last = self._follow(f"checkpoint {i}", checkpoint, last)
-            cosines[f"cosine_{i}"] = _cosines(first, last)
-        return self._ends(first, last, **cosines)
+            cosines[f"cosine_{i}"] = F.cosine_similarity(first.decoder, last.decoder).numpy()
+        coders = (dictionary.to(study.device) for dictionary in (first, last))
+        return Trained(basis.separate(*coders, **cosines), {"model": first, "other": last})
 
     def _follow(self, name: str, checkpoint: Candidate | None, after: Dictionary) -> Dictionary:
         """A checkpoint on the way is in memory only for this call."""
         lm = ModelAdapter.of(checkpoint.load()) if checkpoint else self.study.lms[1]
         return self._train(name, self._one(lm), after=after, model=lm.cache_key)
-
-    def _ends(self, first: Dictionary, last: Dictionary, **columns: np.ndarray) -> Trained:
-        coders = (dictionary.to(self.study.device) for dictionary in (first, last))
-        return Trained(basis.separate(*coders, **columns), {"model": first, "other": last})
 
     def _of_difference(self, name: str) -> Trained:
         dictionary = self._train(name, self._both(basis.difference_rows))
@@ -91,7 +77,7 @@ class Methods:
 
     def _one(self, lm: ModelAdapter) -> Read:
         def read(passages: Sequence[Passage]) -> Rows:
-            (h,) = self.study.passes(lm, passages, int(lm is not self.study.lms[0])).read(["resid"])
+            (h,) = self.study.passes(lm, passages, 0).read(["resid"])
             return h[ordinary([h])]
 
         return read
@@ -101,7 +87,6 @@ class Methods:
         name: str,
         read: Read,
         widths: tuple[int, ...] = (),
-        part: int | None = None,
         after: Dictionary | None = None,
         model: str = "",
     ) -> Dictionary:
@@ -119,11 +104,7 @@ class Methods:
         cache = study.on_texts.within(training=(name, model, schedule, settings.size), after=after)
         training = Training(schedule, Checkpoint(cache, study.folder), study.device, study.plan.progress)
         return training.run(
-            lambda first: (read(some) if some else torch.empty(0, 0) for some in study.texts.chunks(first, part)),
+            lambda first: (read(some) if some else torch.empty(0, 0) for some in study.texts.chunks(first)),
             start,
             f"Training ({name})",
         )
-
-
-def _cosines(first: Dictionary, second: Dictionary) -> np.ndarray:
-    return F.cosine_similarity(first.decoder, second.decoder).numpy()
