@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from isv_lens.analyses.features import training
 from isv_lens.analyses.features.dictionary import Dictionary
 from isv_lens.analyses.features.planning import usual_rate
 from isv_lens.analyses.features.training import Schedule, Trainer
@@ -80,8 +81,9 @@ def fit():
 
 
 def memory(tokens=None):
-    """Each size in a process of its own. All ten times as many rows would take 2 GB."""
+    """Each size in a process of its own. The rows of the larger would take 2 GB."""
     if tokens:
+        training.SAVE_SECONDS = 0.5  # so that the short run saves too, which holds a second copy of the buffer
         World(256, 50, 5).train(Schedule(int(tokens), 1, 50_000, 2048, 4, 0.01, 0), 64)
         print(f"{int(tokens):,} tokens: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB at most")
     for n in () if tokens else (100_000, 1_000_000):

@@ -1,4 +1,4 @@
-"""`features` on SmolLM2-135M: python -m tests.benchmarks.features_models instruct|rotated|quirk --out DIR
+"""`features` on SmolLM2-135M: python -m tests.benchmarks.features_models instruct|quirk --out DIR
 
 Each part carries on where it was interrupted.
 """
@@ -18,7 +18,6 @@ from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Chat
 from tests.benchmarks import common
 from tests.support import tiny
-from tests.support.variants import save_rotated
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [row["question"] for row in tiny.rows()]
@@ -28,15 +27,6 @@ LAYER, ALPHAS = 15, (1, 2)
 def instruct(options, place):
     """The base model against its chat model, with every default."""
     print(isv.Run(BASE, out=options.out / "instruct", **place).features(other=INSTRUCT).summary())
-
-
-def rotated(options, place):
-    """Against a copy in other coordinates."""
-    folder = options.out / "rotated-model"
-    if not folder.exists():
-        save_rotated(INSTRUCT, folder)
-    run = isv.Run(INSTRUCT, out=options.out / "rotated", **place)
-    print(run.features(other=folder, texts="concept", layer=8, top=2).summary())
 
 
 def fine_tune(folder, place):
@@ -94,7 +84,7 @@ def quirk(options, place):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (instruct, rotated, quirk)}
+    parts = {part.__name__: part for part in (instruct, quirk)}
     parser = common.parser(__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--out", type=Path, required=True)
