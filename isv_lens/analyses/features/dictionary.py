@@ -41,7 +41,7 @@ class Dictionary:
         variances = rows.var(0).split(parts)
         scale = torch.cat([part.mean().sqrt().clamp(min=1e-12).expand(len(part)) for part in variances])
         random = np.random.default_rng(seed)
-        drawn = (rows[random.choice(len(rows), size, replace=size > len(rows))] - centre) / scale
+        drawn = (rows[random.choice(len(rows), size, replace=size > len(rows)).tolist()] - centre) / scale
         drawn += _NOISE * torch.from_numpy(random.standard_normal(drawn.shape, dtype=np.float32))
         outputs = drawn[:, n_in:].split(list(widths), 1)
         decoder = torch.cat([F.normalize(outputs[0] if tied else part) for part in outputs], 1)

@@ -70,7 +70,7 @@ class Passes:
     def _edits(self, step: Pass, replaced: Replaced) -> Hooks:
         samples, tokens = self._samples(step)
         return {
-            Point(self.layer, kind): lambda z, values=values: z.index_copy(  # type: ignore[misc]
+            Point(self.layer, kind): lambda z, values=values: z.index_copy(
                 1, tokens.to(z.device), values[samples].to(z.device, z.dtype)[None, :, None]
             )
             for kind, values in replaced.items()

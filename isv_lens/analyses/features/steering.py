@@ -32,7 +32,8 @@ class Placed(NamedTuple):
         for members, z in train.stream():
             along[members] = (z[:, self.layer].cpu() * self.direction).sum(1)
         sign = -1 if along[train.positive].mean() < along[~train.positive].mean() else 1
-        return fit_vectors(model, concept, **options | {"direction": {self.layer: sign * self.direction}})
+        options["direction"] = {self.layer: sign * self.direction}
+        return fit_vectors(model, concept, **options)
 
 
 @dataclass(frozen=True, eq=False)
