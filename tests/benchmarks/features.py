@@ -81,12 +81,12 @@ def fit():
 
 
 def memory(tokens=None):
-    """Each size in a process of its own. The rows of the larger would take 2 GB."""
+    """Each size in a process of its own. A million rows would take 2 GB."""
     if tokens:
         training.SAVE_SECONDS = 0.5  # so that the short run saves too, which holds a second copy of the buffer
         World(256, 50, 5).train(Schedule(int(tokens), 1, 50_000, 2048, 4, 0.01, 0), 64)
         print(f"{int(tokens):,} tokens: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB at most")
-    for n in () if tokens else (100_000, 1_000_000):
+    for n in () if tokens else (100_000, 1_000_000, 3_000_000):
         subprocess.run([sys.executable, "-m", "tests.benchmarks.features", "memory", str(n)], check=True)
 
 
