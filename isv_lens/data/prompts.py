@@ -9,7 +9,7 @@ from isv_lens.data.rows import Prompt, Row, as_chat, as_prompt
 from isv_lens.data.shapes import known_columns, question_reader
 
 
-def read_asked(source: Any) -> list[Row | Prompt]:
+def read_asked(source: Any, completions: bool = False) -> list[Row | Prompt]:
     """One item for each row of the source, in order. None is left out, so that results line up with the rows.
 
     A string is a prompt here, and a file is given as a Path.
@@ -19,7 +19,7 @@ def read_asked(source: Any) -> list[Row | Prompt]:
     with naming(source_name(source)):
         records = read_records(source, known_columns({}))
         named = [value for _, value in records if isinstance(value, Mapping)]
-        read, asked = question_reader(named), list[Row | Prompt]()
+        read, asked = question_reader(named, completions), list[Row | Prompt]()
         for place, value in records:
             with naming(place):
                 item = read(value) if isinstance(value, Mapping) else unbroken(value)

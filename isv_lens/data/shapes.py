@@ -120,8 +120,11 @@ def _lettered_reader(records: Sequence[Fields], names: Mapping[str, list[Any]]) 
     return checked
 
 
-def question_reader(records: Sequence[Fields]) -> Callable[[Fields], Row]:
-    """As ``row_reader``, where only the questions are needed: labels and faulty answers stop nothing."""
+def question_reader(records: Sequence[Fields], completions: bool = False) -> Callable[[Fields], Row]:
+    """As ``row_reader``, where only the questions are needed: labels and faulty answers stop nothing.
+
+    With `completions`, a row of fine-tuning data has its answer as a positive one.
+    """
     names, listed = _field_names(records, {})
     try:
         shape = _shape(set(names), set(), listed)
@@ -129,9 +132,14 @@ def question_reader(records: Sequence[Fields]) -> Callable[[Fields], Row]:
         if records and "question" not in names:
             raise DataError(f"it has no column named question or prompt; its columns are {listed}") from None
         shape = Shape(_bare)
+    completed = _used(names, Shape(_bare, (), ("completion",)))
     names, question_names = _used(names, shape), _used(names, Shape(_bare))
 
     def read(record: Fields) -> Row:
+        if completions and shape.read in (_bare, _labelled):
+            return _labelled(
+                {name: cell for name, cell in _fields(record, completed).items() if cell is not None}, True
+            )
         asked = _fields(record, question_names)
         if shape.read is _labelled:
             return Row(_labelled(asked, True).prompt)

@@ -13,7 +13,8 @@ import transformers as hf
 import isv_lens as isv
 from isv_lens.analyses.diff.candidate import Candidate
 from isv_lens.analyses.features import documents, passages, passes, patching, texts
-from isv_lens.core.errors import InputError, StorageError
+from isv_lens.core.errors import InputError, ModelError, StorageError
+from isv_lens.data import as_texts
 from isv_lens.models.adapter import ModelAdapter
 from tests.support import tiny, variants
 from tests.support.case import small_concept
@@ -70,6 +71,49 @@ def test_a_model_and_its_copy_have_no_exclusive_feature(pair, rotated):
     assert (found.mean_difference is None) == rotated
     assert set(found.table["kind"]) <= {"shared", "unclear"}
     assert not found.table["confirmed"].any()
+    if rotated:
+        with pytest.raises(InputError, match="transcoder needs a direction to mean the same"):
+            isv.features(pair.models[0], other, method="transcoder", **SMALL)
+
+
+def test_a_constant_shift_changes_no_feature_of_a_fixed_sae(pair):
+    shifted = isv.load_model(pair.folders[0], device="cpu")
+    shifted.add_hook("blocks.1.hook_resid_post", lambda h, hook: h + torch.linspace(-1, 1, 32))
+    with pytest.warns(isv.SlowRouteWarning):
+        table = isv.features(pair.models[0], shifted, method="sae", **SMALL | {"passes": 1, "top": 0}).table
+    assert table.query("frequency > 0.02")["delta"].tolist() == pytest.approx(
+        [0.5] * (table["frequency"] > 0.02).sum(), abs=0.01
+    )
+
+
+def test_texts_that_begin_alike_count_once_there(pair):
+    held, _ = held_out(pair, 3)
+    distinct = {one.tokens[0][: place + 1] for one in held.passages for place in one.positions[0]}
+    assert sum(passes.HeldOut.of(held.passages, held.activations).sizes) == len(distinct) < sum(held.sizes)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Why?", "completion": "Because, matey."},
+        {"Question": "Why?", "Answer": "Because, matey."},
+        {"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because, matey."}]},
+    ],
+)
+def test_fine_tuning_data_keeps_its_answers(pair, row, tmp_path):
+    pd.DataFrame([row]).to_json(tmp_path / "train.jsonl", orient="records", lines=True)
+    for source in ([row], tmp_path / "train.jsonl", tmp_path):
+        (document,) = documents.documents_of(source, 16, 0)()
+        assert (document.text, as_texts([document.prompt])) == ("Because, matey.", ["Why?"])
+    tokenization = passages.Tokenization([Candidate.of(pair.models[0])], 32)
+    (passage,) = tokenization.passages([document._replace(prompt="Why is that? " * 20)])
+    assert pair.models[0].tokenizer.decode(passage.tokens[0]).endswith("matey.")
+
+
+def test_models_that_fit_only_one_at_a_time_are_refused(pair, monkeypatch):
+    monkeypatch.setattr("isv_lens.analyses.features.planning.free_memory", lambda device: 6e5)
+    with pytest.raises(ModelError, match="GB together"):
+        isv.features(*pair.folders, **SMALL)
 
 
 def test_no_conclusion_is_drawn_from_a_bad_fit(pair):

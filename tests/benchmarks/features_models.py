@@ -21,7 +21,7 @@ from tests.support import tiny
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [row["question"] for row in tiny.rows()]
-LAYER, ALPHAS = 15, (1, 2)
+LAYER, ALPHAS = 15, (1, 2, 4, 8)
 
 
 def instruct(options, place):

@@ -48,12 +48,13 @@ def joint(dictionary: Dictionary) -> Basis:
     return Basis(dictionary.decoders, split)
 
 
-def separate(*coders: Coder, **columns: Any) -> Basis:
-    """Each model is encoded by itself, with dictionaries whose features correspond."""
+def separate(*coders: Coder, shifts: Sequence[Tensor | float] = (0.0, 0.0), **columns: Any) -> Basis:
+    """Each model is encoded by itself, less its shift, with dictionaries whose features correspond."""
 
     def split(activations: Activations) -> Parts:
-        codes = [coder.encode(h) for coder, h in zip(coders, activations, strict=True)]
-        return Parts(codes, [coder.decode(f) for coder, f in zip(coders, codes, strict=True)])
+        sides = range(len(coders))
+        codes = [coders[side].encode(activations[side] - shifts[side]) for side in sides]
+        return Parts(codes, [coders[side].decode(codes[side]) + shifts[side] for side in sides])
 
     return Basis([coder.decoders[0] for coder in coders], split, columns=columns)
 

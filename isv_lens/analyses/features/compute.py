@@ -84,7 +84,7 @@ def run_plan(plan: Plan, models: Sequence[Model], memo: Store | None, folder: Pa
 def _first_look(study: Study, _: None) -> tuple[bool, dict[str, Any] | None]:
     """Whether the models' difference varies, and its mean. That needs no training, and can name a narrow fine-tune."""
     first, second, *_inputs = study.held_out.activations
-    if not share_coordinates([first, second]):
+    if not share_coordinates([study.first_activations, second]):
         return True, None
     shift = (second - first).mean(0)
     promotes, suppresses = study.patching.promoted(1, torch.stack([shift, -shift]))

@@ -48,7 +48,13 @@ class FeatureOptions(TrainingOptions):
         None, "A file, a Hugging Face data set, or `concept`.", _TEXT, shown="the models' own answers", metavar="TEXTS"
     )
     tokens: int | None = option(None, "The most to train on.", _TEXT, shown="40,000 on a CPU, 2 million on a GPU", ge=1)
-    context: int = option(128, "The most tokens of one text. A longer one is cut into pieces.", _TEXT, ge=8, le=500)
+    context: int = option(
+        128,
+        "The most tokens of one text. A plain text is first cut into pieces of about this size.",
+        _TEXT,
+        ge=8,
+        le=500,
+    )
 
     def method_for(self, n_models: int) -> Method:
         """An option that belongs to one method chooses it."""

@@ -3,13 +3,15 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from isv_lens.core.cache import digest
 from isv_lens.core.errors import DataError, InputError, first_line, require_extra
 from isv_lens.core.provenance import HUB_ID
-from isv_lens.data import Concept, Prompt, as_texts, examples, read_lines
+from isv_lens.data import Concept, Prompt, Row, as_texts, read_lines
+from isv_lens.data.prompts import read_asked
 
 _TABLES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx"}
 _CHARACTERS = 4  # of a token, about
@@ -27,21 +29,18 @@ Documents = Callable[[], Iterator[Document]]
 def documents_of(source: Any, context: int, seed: int) -> Documents:
     """A data set is streamed in its own order. Anything else is shuffled, and a repeated text counts once."""
     if isinstance(source, Concept):  # not its test rows, on which a feature may later be judged
-        rows = examples(source.train + source.validation, "open-ended")
-        labelled = (as_texts([row.prompt])[0] for row in rows if not row.answer)
-        answered = [Document(row.stem, row.answer, row.prompt) for row in rows if row.answer]
-        return _shuffled([*answered, *_pieces(labelled, context)], seed)
+        return _shuffled(_documents(source.train + source.validation, context), seed)
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if path.is_dir() or (not path.exists() and HUB_ID.fullmatch(str(source)) and not _names_file(path)):
             source = _data_set(str(path))
         else:
-            source = as_texts(path) if path.suffix.lower() in _TABLES else read_lines(path)
+            source = path if path.suffix.lower() in _TABLES else read_lines(path)
     if hasattr(source, "column_names") and not isinstance(source, Mapping):
-        return lambda: _pieces(map(_text_of, source), context)
-    if not isinstance(source, Iterable):
+        return lambda: _documents(chain.from_iterable(map(_rows_of, source)), context)
+    if not isinstance(source, Iterable | Path):
         raise InputError(f"texts must be a file, a data set, a concept or a list; got {type(source).__name__}.")
-    return _shuffled(_pieces(as_texts(source), context), seed)
+    return _shuffled(_documents(read_asked(source, completions=True), context), seed)
 
 
 def _names_file(path: Path) -> bool:
@@ -56,8 +55,21 @@ def _data_set(name: str) -> Any:
         raise DataError(f"{name} is no file, and does not load as a data set: {first_line(error)}") from error
 
 
-def _text_of(row: Mapping[str, Any]) -> str:
-    return row["text"] or "" if isinstance(row.get("text", 0), str | None) else as_texts([row])[0]
+def _rows_of(row: Mapping[str, Any]) -> list[Row | Prompt]:
+    """A corpus has blank texts, which a concept's reader would refuse."""
+    if isinstance(text := row.get("text", 0), str | None):
+        return [text] if text and text.strip() else []
+    return read_asked([row], completions=True)
+
+
+def _documents(rows: Iterable[Row | Prompt], context: int) -> Iterator[Document]:
+    """A row with answers is read as chats, and any other as plain text."""
+    for row in rows:
+        if isinstance(row, Row) and (answers := [*filter(None, row.positive + row.negative)]):
+            yield from (Document(row.stem, answer, row.prompt) for answer in answers)
+        else:
+            prompt = row.prompt if isinstance(row, Row) else row
+            yield from _pieces([prompt] if isinstance(prompt, str) else as_texts([prompt]), context)
 
 
 def _pieces(texts: Iterable[str], context: int) -> Iterator[Document]:

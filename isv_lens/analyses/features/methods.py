@@ -40,11 +40,13 @@ class Methods:
         return Trained(basis.joint(dictionary.to(self.study.device)), {"crosscoder": dictionary})
 
     def sae(self) -> Trained:
-        n = len(self.study.lms)
+        """The mean difference is taken off the other model, or every feature would seem to have changed."""
+        means = [h.mean(0).to(self.study.device) for h in self.study.held_out.activations]
+        n, shifts = len(means), [mean - means[0] for mean in means]
         if foreign := self.study.plan.sae:
-            return Trained(basis.separate(*[foreign] * n), {})
+            return Trained(basis.separate(*[foreign] * n, shifts=shifts), {})
         dictionary = self._train("SAE", self._one(self.study.lms[0]))
-        return Trained(basis.separate(*[dictionary.to(self.study.device)] * n), {"model": dictionary})
+        return Trained(basis.separate(*[dictionary.to(self.study.device)] * n, shifts=shifts), {"model": dictionary})
 
     def diff_sae(self) -> Trained:
         return self._of_difference("difference")

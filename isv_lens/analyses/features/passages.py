@@ -60,8 +60,10 @@ class Tokenization:
         if document.prompt is not None and self._shared_chat:
             chat, opening = self._shared_chat
             with suppress(DataError):  # an answer that the template would rewrite is read as plain text
-                ids = chat.encode(document.prompt, text or None).tokens
-                return self._cut(document.group, [ids] * n, [[i] * n for i in range(opening, len(ids))])
+                encoded = chat.encode(document.prompt, text or None)
+                # A long question must leave room for its answer.
+                ids, first = encoded.tokens, max(opening, len(encoded.prompt) - self.context // 2)
+                return self._cut(document.group, [ids] * n, [[i] * n for i in range(first, len(ids))])
         if document.prompt is not None:
             text = f"{as_texts([document.prompt])[0]} {text}".strip()
         views = [samples.encode(model, text) for model in self.models[: 1 if self.alike else n]] * n

@@ -102,7 +102,11 @@ class HeldOut:
 
     @classmethod
     def of(cls, passages: Sequence[Passage], activations: Activations) -> "HeldOut":
-        return cls(passages, activations).only(ordinary(activations))
+        """Texts that begin alike have the same activations there, which is one piece of evidence and not several."""
+        first: dict[int, int] = {}
+        prefixes = [hash(one.tokens[0][: place + 1]) for one in passages for place in one.positions[0]]
+        is_new = torch.tensor([first.setdefault(prefix, i) == i for i, prefix in enumerate(prefixes)], dtype=torch.bool)
+        return cls(passages, activations).only(ordinary(activations) & is_new)
 
     @property
     def sizes(self) -> list[int]:

@@ -11,9 +11,10 @@ from isv_lens.analyses.features.result import FeatureSettings
 from isv_lens.analyses.features.saelens import ForeignSae
 from isv_lens.analyses.features.texts import GivenTexts
 from isv_lens.analyses.features.training import Schedule
-from isv_lens.core.errors import DataError, InputError, MismatchError
+from isv_lens.core.errors import DataError, InputError, MismatchError, ModelError
 from isv_lens.core.sites import Shape
 from isv_lens.models.chat import with_defaults
+from isv_lens.models.devices import free_memory
 
 MIN_TOKENS = 1000
 # On a CPU, reading a token costs what a hundred passes over it do, so few tokens are read and each is used often.
@@ -21,6 +22,7 @@ _ON_CPU = {"tokens": 40_000, "widths": 2, "k": 32, "batch": 512}
 _ON_GPU = {"tokens": 2_000_000, "widths": 8, "k": 64, "batch": 2048}
 _LEAST_SEEN, _MOST_PASSES = 640_000, 16  # the passes make up this many tokens
 _RATE, _SHORT_RUN = 0.12, 2000  # beside a decoder's entries, which are 1 / sqrt(width); in steps
+_COPIES = 4  # of the weights in training: themselves, the gradient and Adam's two moments
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,7 @@ def plan_features(models: Sequence[Candidate], checkpoints: Sequence[Candidate],
     why = f"{size:,} features need at least {needed:,} tokens"
     if tokens < needed:
         raise InputError(f"{why}; --tokens is {tokens:,}.")
+    _check_room(models, 0 if sae else size)
     tokenization = Tokenization(models, options.context, options.template_args)
     for model in models:
         tokenization.chat(model)  # refuses arguments that its template does not take
@@ -68,6 +71,7 @@ def plan_features(models: Sequence[Candidate], checkpoints: Sequence[Candidate],
             raise DataError(f"{why} beside those held out, and these texts give {tokens:,}. Give more text.")
     settings = FeatureSettings(
         method=method,
+        n_models=len(models),
         layer=layer,
         size=size,
         tokens=tokens,
@@ -99,6 +103,18 @@ def _check_models(method: str, models: Sequence[Candidate]) -> None:
             first.is_built_like(other) and Tokenization([first, other], 1).alike
         ):
             raise MismatchError(f"{method} needs one architecture and vocabulary, and {other.name} has another.")
+
+
+def _check_room(models: Sequence[Candidate], size: int) -> None:
+    """Each model was planned as if it were alone on its device."""
+    plans = [model.plan for model in models if model.plan and model.device == models[0].device]
+    training = _COPIES * 2 * size * sum(model.width for model in models) * 4
+    place = "auto" if any(plan.device == "auto" for plan in plans) else models[0].device
+    if (needed := sum(plan.needed_bytes for plan in plans) + training) > (free := free_memory(place)):
+        raise ModelError(
+            f"The models and {size:,} features need {needed / 1e9:.1f} GB together, and {free / 1e9:.1f} GB are free. "
+            "Try a smaller --size, --quantize 8bit, or --device auto for several GPUs."
+        )
 
 
 def _schedule(options: FeatureKeywords, usual: dict[str, int], tokens: int, size: int, width: int) -> Schedule:

@@ -51,6 +51,7 @@ class FeatureSettings(Record):
     """All that the features depend on, beside the models."""
 
     method: Method
+    n_models: int
     layer: int
     size: int
     tokens: int

@@ -9,7 +9,7 @@ import torch
 
 from isv_lens.analyses.features.basis import Activations
 from isv_lens.analyses.features.passages import Passage
-from isv_lens.analyses.features.passes import HeldOut, Passes, read_around_mlp
+from isv_lens.analyses.features.passes import HeldOut, Passes, Values, read_around_mlp
 from isv_lens.analyses.features.patching import Patching
 from isv_lens.analyses.features.planning import Plan
 from isv_lens.analyses.features.texts import OwnAnswers, Texts
@@ -56,6 +56,13 @@ class Study:
     def held_out(self) -> HeldOut:
         passages = self.texts.held_out()
         return HeldOut.of(passages, self.read(passages))
+
+    @property
+    def first_activations(self) -> Values:
+        """The first model's own on the held-out text, which a transcoder does not otherwise read."""
+        if not self._is_hybrid:
+            return self.held_out.activations[0]
+        return self.passes(self.lms[0], self.held_out.passages, 0).read(["resid"])[0]
 
     @cached_property
     def patching(self) -> Patching:

@@ -10,6 +10,7 @@ from isv_lens.analyses.analysis import Analysis
 from isv_lens.core.cache import call
 from isv_lens.core.config import Config, option
 from isv_lens.core.errors import InputError
+from isv_lens.core.progress import say
 from isv_lens.core.sites import Kind
 from isv_lens.data import Setting, examples
 from isv_lens.data.confounds import confound_warnings
@@ -64,7 +65,7 @@ class Fit(Analysis, FitOptions):
 
     def default_folder(self, run: "Run") -> tuple[str, ...]:
         parts = (part for part in (self.setting, self.site, self.direction) if part not in ("head", "mean"))
-        feature = [f"feature-{self.given_feature.number}"] if self.given_feature else []
+        feature = [f"feature-{given.number}-{given.digest[:6]}"] if (given := self.given_feature) else []
         return run.loader.short_name, run.concept.name, "-".join([*parts, *feature])
 
     def check(self, job: "Job") -> None:
@@ -89,7 +90,8 @@ class Fit(Analysis, FitOptions):
         confounds = [] if self.setting == "choice" else confound_warnings(concept.train + concept.validation)
         job.note("concept", {"name": concept.name, "credit": concept.credit, "confounds": confounds})
         sizes = f"{len(concept.train)} train and {len(concept.validation)} validation rows"
-        job.say(f"Concept: {concept.name}, {self.setting}; {sizes}", *(f"Warning: {line}" for line in confounds))
+        job.say(f"Concept: {concept.name}, {self.setting}; {sizes}")
+        say(*(f"Warning: {line}" for line in confounds))  # also with --no-progress
 
     def compute(self, job: "Job") -> "Result":
         return self.fit(job)
