@@ -69,7 +69,10 @@ def random_model(plan: Plan, texts: Iterable[str]) -> tuple[Any, Any]:
 def _tokenizer(texts: Iterable[str], size: int) -> Any:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    letters = {"special_tokens": [_END, "<turn>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    letters: dict[str, Any] = {
+        "special_tokens": [_END, "<turn>"],
+        "initial_alphabet": pre_tokenizers.ByteLevel.alphabet(),
+    }
     tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, show_progress=False, **letters))
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token=_END, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE

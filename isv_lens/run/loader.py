@@ -47,8 +47,9 @@ class Loader:
         return cls(RunOptions.of(options, **stored | options.changed(ModelOptions)))
 
     def beside(self, **model: Any) -> "Loader":
-        """Another model, on the same device and cluster."""
-        other = Loader(RunOptions.of(self.options, **model))
+        """Another model, on the same device and cluster. One in memory stays as it is."""
+        placed = {} if isinstance(model.get("model"), str | os.PathLike) else {"device": None, "dtype": None}
+        other = Loader(RunOptions.of(self.options, **placed | model))
         vars(other)["cluster"] = self.cluster
         return other
 

@@ -94,7 +94,7 @@ class Tracer:
 
         leading = _ranked(readers, parts)[: self.settings.paths]
         rng = np.random.default_rng([self.settings.seed, *head])
-        orders = ([readers[i] for i in rng.permutation(len(readers))] for _ in range(N_RANDOM))
+        orders = ([readers[i] for i in rng.permutation(len(readers)).tolist()] for _ in range(N_RANDOM))
         random = [[reader for reader in order if reader not in leading][: len(leading)] for order in orders]
         cuts = [leading[:n] for n in range(len(leading) + 1)] + random
         steering = self.vectors.intervention(head, self.settings.alpha)

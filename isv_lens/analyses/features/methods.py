@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -58,7 +58,8 @@ class Methods:
     def tracking(self) -> Trained:
         """Each model's SAE starts from the one before, so that a feature keeps its number."""
         study = self.study
-        cosines, last = {}, (first := self._train("SAE", self._one(study.lms[0])))
+        cosines: dict[str, Any] = {}
+        last = first = self._train("SAE", self._one(study.lms[0]))
         for i, checkpoint in enumerate([*study.plan.checkpoints, None], 1):
             last = self._follow(f"checkpoint {i}", checkpoint, last)
             cosines[f"cosine_{i}"] = F.cosine_similarity(first.decoder, last.decoder).numpy()
