@@ -46,6 +46,8 @@ def test_the_quirk_leads_and_is_confirmed(pair, method):
     assert first["confirmed"]
     assert first["gap"] >= first["effect"] > first["random"]
     assert {peak(example) for example in found.examples[first["feature"]]} == {" the"}
+    if method in ("diff-sae", "transcoder"):
+        assert set(found.table["kind"]) <= {"shared", "unclear"}
 
 
 def test_steering_along_the_change_brings_the_quirk_out(pair):

@@ -202,8 +202,11 @@ class Features(Result):
         yield f"Confirmed: {len(confirmed)} of the {n_tested} tested features in {where}."
         if self.other:
             kinds, sure = table["kind"].value_counts(), confirmed["kind"].value_counts()
-            for side, name in zip(SIDES, self._names, strict=True):
-                yield f"In {name} alone: {kinds.get(side, 0):,}, with {sure.get(side, 0)} confirmed."
+            if settings.method in ("diff-sae", "transcoder"):
+                yield "This method cannot tell whether a feature is in one model alone."
+            else:
+                for side, name in zip(SIDES, self._names, strict=True):
+                    yield f"In {name} alone: {kinds.get(side, 0):,}, with {sure.get(side, 0)} confirmed."
             yield f"Shared: {kinds.get('shared', 0):,}. Unclear or too rare to judge: {kinds.get('unclear', 0):,}."
         if settings.schedule and settings.tokens < _FEW_TOKENS:
             yield f"On {settings.tokens:,} tokens only common features are learnt, and another --seed may give others."

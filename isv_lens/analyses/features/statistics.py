@@ -141,7 +141,7 @@ def _kinds(basis: Basis, sums: dict[Any, Tensor], shares: list[Tensor]) -> dict[
     strengths = [sums["along", side].abs() if basis.relative else shares[side].sqrt() for side in range(2)]
     delta = (((strengths[0] - strengths[1]) / _largest(strengths) + 1) / 2).numpy()
     exclusive, columns = abs(delta - 0.5) > EXCLUSIVE, {"delta": delta}
-    passes = np.ones_like(exclusive)
+    passes = np.full_like(exclusive, not basis.relative)  # one that cannot be tested is never called exclusive
     for name, most in () if basis.relative else (("error", MAX_NU_ERROR), ("reconstruction", MAX_NU_RECONSTRUCTION)):
         nus = [sums[f"beta {name}", side, 1 - side] / sums[f"beta {name}", side, side].clamp(min=0) for side in (0, 1)]
         columns[f"nu_{name}"] = nu = np.where(exclusive, np.where(delta > 0.5, *(nu.numpy() for nu in nus)), np.nan)
