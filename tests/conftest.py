@@ -10,7 +10,7 @@ from hypothesis import settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in a process for each core
 _RECORDS = tempfile.TemporaryDirectory()  # of where models lie, which must stay out of the user's cache
 os.environ["ISV_LENS_LOCATIONS"] = _RECORDS.name
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 

@@ -12,6 +12,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -19,6 +20,8 @@ import transformers as hf
 
 import isv_lens as isv
 from isv_lens import cli
+from isv_lens.analyses.analysis import ANALYSES
+from isv_lens.core.result import RESULTS
 from isv_lens.data.catalog import CATALOG
 from isv_lens.models.planning import ALIASES, plan_model
 from isv_lens.run import loader
@@ -93,7 +96,8 @@ def small(narrow, monkeypatch, tmp_path):
     monkeypatch.setattr("lm_eval.simple_evaluate", lambda *_, **__: None)  # it would download; its own test runs it
     for owner in (isv, run_options):
         monkeypatch.setattr(owner, "load_concept", few_rows)
-    with JudgeServer() as server:
+    # The manual defines an analysis, which must not replace another test's of that name.
+    with JudgeServer() as server, patch.dict(ANALYSES), patch.dict(RESULTS):
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         yield {"frame": frame.rename(columns={"question": "prompt_text"}), "url": server.url}
