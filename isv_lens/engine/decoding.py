@@ -69,6 +69,7 @@ def decode(
     order = sorted(range(len(requests)), key=lambda i: (-sizes[i], steering_of[i], -lengths[i]))
     budget = (cache_budget if isinstance(stepper, CachedStepper) else token_budget)(lm, batch_tokens)
     most_prompt_tokens = math.inf if stepper.packs else prompt_budget(lm, batch_tokens)
+    row_limit = most_rows(lm)
     answers: dict[int, tuple[int, ...]] = {}
     regime = Rotary.of(lm).regime
 
@@ -80,7 +81,7 @@ def decode(
     while len(answers) < len(requests):
         waiting = order[len(answers) :][: max(1, budget // (lengths[order[len(answers)]] + sampling.max_new_tokens))]
         length = max(lengths[i] for i in waiting) + sampling.max_new_tokens
-        n_rows = min(budget // length, most_prompt_tokens / (length - sampling.max_new_tokens), most_rows(lm))
+        n_rows = min(budget // length, most_prompt_tokens / (length - sampling.max_new_tokens), row_limit)
         batch = list(next(groupby(waiting[: max(1, int(n_rows))], group))[1])
         try:
             with running():

@@ -10,8 +10,8 @@ from isv_lens.core.interventions import Positions, stack_edits
 from isv_lens.core.sites import Kind
 from isv_lens.hooks import Bundle
 
-# By architecture, the projection whose input is `hook_z`.
 MLP_NORMS = ("post_feedforward_layernorm", "post_mlp_layernorm")
+# By architecture, the projection whose input is `hook_z`.
 _HEAD_MODULES = (
     "self_attn.o_proj",
     "self_attn.out_proj",

@@ -20,6 +20,7 @@ from isv_lens.core.progress import progress_bar
 from isv_lens.core.provenance import Provenance
 from isv_lens.core.sites import Kind, grid_index
 from isv_lens.data import Concept, Example, Setting
+from isv_lens.engine import full_precision
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import TemplateArgs, with_defaults
 
@@ -105,7 +106,7 @@ def fit(
     train, validation = (Activations.of(lm, rows, source, batch_tokens) for rows in (concept.train, concept.validation))
     with (
         progress_bar("Fitting vectors", len(train.texts) + len(validation.texts), progress) as bar,
-        torch.autocast(lm.device.type, enabled=False),  # half precision would drown the differences of means
+        full_precision(),  # half precision or TF32 would drown the differences of means
     ):
         mus = [mu.to(lm.device) for mu in _directions(train, direction, kinds[:-1], bar.update)]
         projections = [torch.empty(len(validation.texts), *mu.shape[:2]) for mu in mus]
