@@ -19,7 +19,10 @@ class Analysis(Config):
     name: ClassVar[str]
 
     replace: bool = option(
-        False, "Replace this command's table from other settings. Finished units are reused.", flag="--replace"
+        False,
+        "Replace this command's table from other settings. Finished units are reused.",
+        "Output",
+        flag="--replace",
     )
 
     def __init_subclass__(cls) -> None:

@@ -12,12 +12,17 @@ from isv_lens import analyses
 from isv_lens.analyses.analysis import ANALYSES
 from isv_lens.cli import bundles, check, data, runs, sample_size
 from isv_lens.cli.flags import with_flags
+from isv_lens.cli.help import App
 from isv_lens.core.errors import IsvLensError
 from isv_lens.diagnostics.config import CheckOptions
 from isv_lens.paper.config import ReproduceOptions
 from isv_lens.run.options import ConceptOptions, ModelOptions
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = App(
+    "Find the attention heads that detect a concept but steer it backwards, and steer with them the right way.",
+    "Start with `isv-lens spoof`, and then `isv-lens compare`. Without options they use a small model and a built-in "
+    "concept. `isv-lens COMMAND --help` lists a command's options.",
+)
 analyses.import_built_in("config")
 for _analysis in sorted(ANALYSES.values(), key=lambda analysis: analyses.place_of(analysis.__module__)):
     app.command(_analysis.name, help=_analysis.__doc__)(runs.command_of(_analysis))
@@ -41,7 +46,7 @@ def _print_version(asked: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Find the attention heads that detect a concept but steer it backwards."""
+    pass
 
 
 def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal
 import typer
 
 import isv_lens as isv
+from isv_lens.cli.help import App
 from isv_lens.core.display import printable
 from isv_lens.core.progress import say
 from isv_lens.run.options import ConceptOptions, ModelOptions
 
-app = typer.Typer(help="Make a bundle by hand, from saved vectors.", no_args_is_help=True)
+app = App("Make a bundle (a saved steering) by hand, from saved vectors.")
 
 Bundle = Annotated[Path, typer.Option(help="A saved bundle. Its model is the default for --model.")]
 Scale = Annotated[float, typer.Option(help="Multiply the bundle's strength.")]

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from isv_lens.cli.flags import with_flags
+from isv_lens.cli.help import App
 from isv_lens.core.errors import InputError
 from isv_lens.core.progress import say
 from isv_lens.data.concept import read_source
@@ -12,7 +13,7 @@ from isv_lens.data.reading import json_line
 from isv_lens.data.summary import describe_catalog, describe_rows
 from isv_lens.run.options import SourceOptions
 
-app = typer.Typer(help="List the known concepts, or look into one.", no_args_is_help=True)
+app = App("List the known concepts, or look into one.")
 
 
 @app.command("list")

@@ -53,12 +53,13 @@ def _flag(config: type[Config], name: str) -> inspect.Parameter:
     usual = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
     if kind is bool:
         usual = "on" if usual else None
+    shown = extra.get("shown") or (not field.is_required() and usual not in (None, "", {}) and str(usual))
     option = typer.Option(
         *filter(None, [extra.get("flag")]),
-        help=field.description,
+        help=f"{field.description} Default: {shown}." if shown else field.description,
         metavar=extra.get("metavar"),
         rich_help_panel=extra.get("panel"),
-        show_default=extra.get("shown") or (not field.is_required() and usual not in (None, "", {}) and str(usual)),
+        show_default=False,
     )
     default = inspect.Parameter.empty if field.is_required() else None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])

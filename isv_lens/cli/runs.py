@@ -18,7 +18,8 @@ from isv_lens.paper.config import ReproduceOptions
 from isv_lens.run.options import RunOptions
 
 Figures = Annotated[
-    Literal["png", "svg", "pdf", "html"] | None, typer.Option(help="Also write each figure as a file, in figures/.")
+    Literal["png", "svg", "pdf", "html"] | None,
+    typer.Option(help="Also write each figure as a file, in figures/.", rich_help_panel="Output"),
 ]
 
 

@@ -109,6 +109,6 @@ class WorkerOptions(Config):
 
 
 class RunOptions(ModelOptions, ConceptOptions, WorkerOptions):
-    seed: int = option(0, "Seeds the split and all resampling.", ge=0)
-    out: UserPath | None = option(None, "The run's folder.", shown="runs/<model>/<concept>/<setting>")
-    progress: bool = option(True, "Say what is about to run, and show the time left.")
+    seed: int = option(0, "Seeds the split and all resampling.", "Output", ge=0)
+    out: UserPath | None = option(None, "The run's folder.", "Output", shown="runs/<model>/<concept>/<setting>")
+    progress: bool = option(True, "Say what is about to run, and show the time left.", "Output")

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import typer
 
 import isv_lens as isv
+from isv_lens import cli
 from isv_lens.analyses.spoof.score import Sample
 from isv_lens.run import loader
 from isv_lens.run.folder import RunFolder
@@ -33,6 +35,17 @@ def test_help_and_sample_size_import_no_torch(arguments, expected):
     )
     assert expected in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_help_groups_every_command_by_job_and_fits_80_columns(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    overview, commands = run("--help").out, typer.main.get_command(cli.app).commands
+    assert "Commands:" not in overview
+    assert overview.index("Find inverted heads:") < overview.index("  spoof  ") < overview.index("Explain:")
+    for name in commands:
+        assert f"\n  {name} " in overview
+        assert max(map(len, run(name, "--help").out.splitlines())) <= 80
+    assert "Model:\n  --model " in run("spoof", "--help").out
 
 
 def test_sample_size_also_answers_the_inverse_question(run):
