@@ -12,6 +12,7 @@ plugins:
           options: {show_root_heading: true, show_root_full_path: false, show_source: false, docstring_options: {warnings: false}}
 nav:
   - index.md
+  - idea.md
   - method.md
   - hooks.md
   - data.md
