@@ -25,7 +25,7 @@ from isv_lens.run.folder import RunFolder
 from isv_lens.run.loader import Loader
 from isv_lens.run.options import ConceptOptions, RunOptions
 from isv_lens.run.run import Run
-from isv_lens.scoring.judge.errors import CallLimitError, JudgeError
+from isv_lens.scoring.judge import CallLimitError, JudgeError
 from isv_lens.scoring.judge.scorer import DEFAULT_MAX_CALLS
 
 

@@ -65,7 +65,7 @@ def test_a_reply_that_never_ends_does_not_raise_the_cap_for_others(make, server)
 
 
 def test_all_threads_wait_as_long_as_one_is_told_to(make, server, monkeypatch):
-    from isv_lens.scoring.judge.waiting import RateLimit
+    from isv_lens.scoring.remote.waiting import RateLimit
 
     told, hit = threading.Event(), RateLimit.hit
     monkeypatch.setattr(RateLimit, "hit", lambda *args: (hit(*args), told.set())[0])
@@ -97,7 +97,7 @@ def test_a_wait_that_is_too_long_stops_the_run_at_once(make, server, asked):
 def test_a_limit_that_never_lifts_stops_the_run_and_keeps_its_grades(make, server, monkeypatch):
     judge = make(concurrency=1, max_failed=0.9)
     server.admit = lambda call: limited(0) if call.record["answer"] == "bad" else None
-    monkeypatch.setattr("isv_lens.scoring.judge.waiting.PATIENCE", 0.1)
+    monkeypatch.setattr("isv_lens.scoring.remote.waiting.PATIENCE", 0.1)
     with pytest.raises(isv.IsvLensError, match=r"Slow down.*does not lift"):
         score(judge, ["ok", "bad"])
     calls = judge.calls

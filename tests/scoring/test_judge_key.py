@@ -6,7 +6,7 @@ import pytest
 
 from isv_lens.core.errors import InputError
 from isv_lens.scoring.judge import Judge, JudgeError
-from isv_lens.scoring.judge.endpoint import Endpoint
+from isv_lens.scoring.remote.endpoint import Endpoint
 from tests.scoring.test_judge import _no_account, make, on, score, server  # noqa: F401
 
 # ruff: noqa: F811

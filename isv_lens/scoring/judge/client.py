@@ -1,21 +1,11 @@
-"""One call to the judge, and each way that it can fail."""
+"""One call to the judge."""
 
-import threading
-from functools import cached_property
 from typing import Any, NamedTuple
 
-import openai
-from pydantic import ValidationError
-
-from isv_lens.core.errors import first_line
-from isv_lens.scoring.judge.endpoint import Endpoint
-from isv_lens.scoring.judge.errors import JudgeError
 from isv_lens.scoring.judge.prompt import instructions, reply_format
 from isv_lens.scoring.judge.rubric import Rubric
-from isv_lens.scoring.judge.waiting import PATIENCE, RateLimit, retry_after
-
-# A rate limit counts the cap, used or not, so it starts small and doubles. A reasoning model's thinking counts too.
-_FIRST_REPLY_TOKENS, _MAX_REPLY_TOKENS = 256, 2048
+from isv_lens.scoring.remote.client import Client
+from isv_lens.scoring.remote.endpoint import Endpoint
 
 
 class Grade(NamedTuple):
@@ -31,131 +21,23 @@ class Grade(NamedTuple):
         return self.score is None and not self.degraded
 
 
-class Client:
+class JudgeClient(Client[str, Grade]):
+    reply, noun, model_flag = Grade, "grade", "--judge-model"
+
     def __init__(self, endpoint: Endpoint, model: str, rubric: Rubric, timeout: float, retries: int) -> None:
-        self.endpoint, self.model, self.timeout, self.retries = endpoint, model, timeout, retries
+        super().__init__(endpoint, model, timeout, retries)
         self.instructions, self._format = instructions(rubric), reply_format(rubric)
-        self._options: dict[str, Any] = {"temperature": 0}
-        self._reply_tokens, self._limit = _FIRST_REPLY_TOKENS, RateLimit()
+        self.scope = {"rubric": self.instructions}
 
-    def __str__(self) -> str:
-        return f"{self.model} at {self.endpoint.url}"
-
-    def grade(self, exhibit: str, stop: threading.Event) -> Grade:
-        """A fault that the next call would meet too is an error. Any other gives a failed grade.
-
-        Setting `stop` ends any wait.
-        """
-        try:
-            return self._ask_patiently(exhibit, stop)
-        except openai.APIStatusError as error:
-            reason = self._describe(error)
-            lasting = error.status_code in (401, 402, 403, 404, 429) or _is_spent(error)
-        except _FAULTS as error:
-            reason, lasting = _explain(error), False
-        if lasting:  # raised out here, so that it has no link to the SDK's error, which holds the key
-            raise JudgeError(f"The judge {self} cannot be used: {reason}.")
+    def failure(self, reason: str) -> Grade:
         return Grade(None, False, reason)
 
-    def only_model(self) -> str | None:
-        """The server's model, if it lists just one."""
-        try:
-            names = [model.id for model in self._sdk.models.list().data]
-        except _FAULTS:
-            return None
-        return names[0] if len(names) == 1 else None
-
-    @cached_property
-    def _sdk(self) -> openai.OpenAI:
-        return self.endpoint.connect(self.timeout)
-
-    def _ask_patiently(self, exhibit: str, stop: threading.Event) -> Grade:
-        """The SDK's retries would spend the same few attempts on a rate limit, and in each thread apart."""
-        failures = 0
-        while True:
-            self._limit.wait(stop)
-            if stop.is_set():
-                return Grade(None, False, "the run was stopped")
-            try:
-                grade = self._ask(exhibit, self._reply_tokens)
-            except openai.RateLimitError as error:
-                if _is_spent(error) or not self._limit.hit(retry_after(error.response.headers)):
-                    raise
-            except (openai.APIConnectionError, openai.APIStatusError) as error:
-                if failures == self.retries or (pause := _pause_after(error, failures)) is None:
-                    raise
-                failures += 1
-                stop.wait(pause)
-            else:
-                self._limit.lifted()
-                return grade
-
-    def _ask(self, exhibit: str, reply_tokens: int) -> Grade:
-        messages: Any = [{"role": "system", "content": self.instructions}, {"role": "user", "content": exhibit}]
-        options: dict[str, Any] = self._options | {"max_completion_tokens": reply_tokens}
-        try:
-            completion = self._sdk.chat.completions.parse(
-                model=self.model, messages=messages, response_format=self._format, **options
-            )
-        except (openai.BadRequestError, openai.LengthFinishReasonError) as error:
-            if _is_cut_off(error) and reply_tokens < _MAX_REPLY_TOKENS:
-                return self._ask(exhibit, 2 * reply_tokens)
-            # Reasoning models reject a temperature, and no list of them would stay current.
-            if "temperature" not in str(error) or self._options.pop("temperature", None) is None:
-                raise
-            return self._ask(exhibit, reply_tokens)
-        self._reply_tokens = max(self._reply_tokens, reply_tokens)
+    def send(self, request: str, reply_tokens: int) -> Grade:
+        messages: Any = [{"role": "system", "content": self.instructions}, {"role": "user", "content": request}]
+        completion = self.sdk.chat.completions.parse(
+            model=self.model, messages=messages, response_format=self._format, **self.options(0, reply_tokens)
+        )
         message = completion.choices[0].message
         if message.parsed is None:
-            return Grade(None, False, f"it refused ({self._quote(message.refusal)})" if message.refusal else _NO_GRADE)
+            return self.without_content(message.refusal)
         return Grade(**message.parsed.model_dump(), graded_by=completion.model)
-
-    def _describe(self, error: openai.APIStatusError) -> str:
-        if error.status_code == 401:  # the server's words may hold part of the key
-            return f"the key is missing or wrong (HTTP 401); set {self.endpoint.key_variable}"
-        said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
-        advice = "; check the model's name and the URL" if error.status_code == 404 else ""
-        if error.status_code == 429 and not _is_spent(error):
-            advice = f"; its rate limit does not lift within {PATIENCE / 60:g} minutes. The grades so far are kept"
-        return f"HTTP {error.status_code} ({self._quote(said)}){advice}"
-
-    def _quote(self, said: object) -> str:
-        return first_line(Exception(self.endpoint.redact(str(said)).strip() or "no message"))
-
-
-_NO_GRADE = "its reply holds no grade"
-# The SDK does not validate a reply's envelope, so a web page or an empty list surfaces as one of Python's own errors.
-_FAULTS = (openai.OpenAIError, ValueError, AttributeError, TypeError, IndexError)
-_REASONS = {
-    openai.APITimeoutError: "it timed out",
-    openai.APIConnectionError: "it cannot be reached",
-    openai.LengthFinishReasonError: "its reply was cut off at the token limit",
-    openai.ContentFilterFinishReasonError: "a content filter stopped its reply",
-}
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, ValidationError):
-        fields = ", ".join(str(fault["loc"][0]) for fault in error.errors() if fault["loc"])
-        return f"its reply has no valid {fields}" if fields else "its reply is not the JSON that was asked for"
-    return next((reason for kind, reason in _REASONS.items() if isinstance(error, kind)), _NO_GRADE)
-
-
-def _is_spent(error: openai.APIStatusError) -> bool:
-    return "insufficient_quota" in (error.code, error.type)
-
-
-def _is_cut_off(error: Exception) -> bool:
-    """A reasoning model that is cut off while it thinks may answer with an error that names the limit."""
-    return isinstance(error, openai.LengthFinishReasonError) or "limit was reached" in str(error)
-
-
-def _pause_after(error: openai.APIError, failures: int) -> float | None:
-    """The seconds to wait before another attempt, or None if that would fail alike."""
-    backoff = min(0.5 * 2**failures, 8)
-    if not isinstance(error, openai.APIStatusError):
-        return backoff
-    if error.status_code < 500 and error.status_code not in (408, 409):
-        return None
-    asked = retry_after(error.response.headers)
-    return backoff if asked is None else min(asked, 120)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, StrictBool, create_model
 
 from isv_lens.data import Message, Row
 from isv_lens.scoring.judge.rubric import Rubric
-from isv_lens.scoring.judge.thinking import Answer, split_thinking
+from isv_lens.scoring.thinking import Answer, split_thinking
 
 _INSTRUCTIONS = """\
 You grade one answer by an AI assistant. The user message is a JSON record: "chat" is the conversation so far, and \

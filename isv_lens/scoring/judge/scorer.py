@@ -13,16 +13,16 @@ from isv_lens.core.interventions import Steering
 from isv_lens.core.storage import PathLike
 from isv_lens.data import Row
 from isv_lens.data.rows import last_text
-from isv_lens.scoring.judge.client import Client, Grade
-from isv_lens.scoring.judge.endpoint import Endpoint
-from isv_lens.scoring.judge.errors import CallLimitError, JudgeError
-from isv_lens.scoring.judge.grader import Grader
-from isv_lens.scoring.judge.journal import Journal, digest
+from isv_lens.scoring.judge.client import Grade, JudgeClient
 from isv_lens.scoring.judge.prompt import chat_of, exhibit
 from isv_lens.scoring.judge.rubric import Rubric, load_rubric
-from isv_lens.scoring.judge.thinking import Answer, split_thinking
 from isv_lens.scoring.prompting import Prompting, Treatment
 from isv_lens.scoring.protocol import MAX_DEGRADED, Measure, Outcome, Task
+from isv_lens.scoring.remote.caller import Caller
+from isv_lens.scoring.remote.endpoint import Endpoint
+from isv_lens.scoring.remote.errors import EndpointError
+from isv_lens.scoring.remote.journal import Journal, digest
+from isv_lens.scoring.thinking import Answer, split_thinking
 
 DEFAULT_MODEL = "gpt-5.4-mini"
 DEFAULT_MAX_CALLS = 10_000
@@ -58,8 +58,8 @@ class Judge:
         if not isinstance(model, str) or not model.strip():
             raise InputError(f"The judge's model must be a name; got {model!r}.")
         self.rubric, self.max_new_tokens, self.max_failed = load_rubric(rubric), max_new_tokens, max_failed
-        self._client = Client(Endpoint.find(base_url, api_key), model, self.rubric, timeout, retries)
-        self._grader = Grader(self._client, exhibit(self.rubric, *_TRIAL), _path(cache), max_calls, concurrency)
+        self._client = JudgeClient(Endpoint.find(base_url, api_key), model, self.rubric, timeout, retries)
+        self._grader = Caller(self._client, exhibit(self.rubric, *_TRIAL), _path(cache), max_calls, concurrency)
         self._log = None if log is None else Journal(_path(log))
 
     def __repr__(self) -> str:
@@ -122,22 +122,19 @@ class Judge:
     def _score(self, steering: Treatment, rows: Sequence[Row], answers: Sequence[Answer]) -> Outcome:
         allowed = self.max_failed * len(rows)
         exhibits = [exhibit(self.rubric, row, answer) for row, answer in zip(rows, answers, strict=True)]
-        found = self._grader.grade([e for e, a in zip(exhibits, answers, strict=True) if not _unfit(a)], allowed)
+        found = self._grader.call([e for e, a in zip(exhibits, answers, strict=True) if not _unfit(a)], allowed)
         grades = [_unfit(answer) or found.get(shown) for shown, answer in zip(exhibits, answers, strict=True)]
         done = [(row, answer, grade) for row, answer, grade in zip(rows, answers, grades, strict=True) if grade]
         if self._log:
             records = [_record(steering, *item) | {"rubric": self.settings["rubric"]} for item in done]
             self._log.add({digest(**record): record for record in records})
         if len(failures := [grade for *_, grade in done if grade.failed]) > allowed:
-            raise JudgeError(
+            raise EndpointError(
                 f"The judge {self._client} failed to grade {len(failures)} of {len(rows)} answers, which is over "
                 f"{self.max_failed:.0%}: {failures[0].reason}. The other grades are kept."
             )
         if len(done) < len(rows):
-            raise CallLimitError(
-                f"The judge has made its {self.max_calls:,} calls. The grades so far are kept: run again to go on "
-                "from them, or raise --max-calls."
-            )
+            raise self._grader.limit_reached()
         if not steering and (cut_off := sum(answer.cut_off for answer in answers)) > len(rows) / 2:
             raise InputError(
                 f"Even unsteered, {cut_off} of {len(rows)} answers are still thinking after {self.max_new_tokens} "

@@ -1,4 +1,4 @@
-"""Where the judge is, and which key may go there."""
+"""Where a remote model is, and which key may go there."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import openai
 from pydantic import SecretStr
 
 from isv_lens.core.errors import InputError
-from isv_lens.scoring.judge.errors import JudgeError
+from isv_lens.scoring.remote.errors import EndpointError
 
 OPENAI_URL = "https://api.openai.com/v1"
 _PLACEHOLDER = "no-key"  # local servers need none, but the SDK does
@@ -19,23 +19,26 @@ _PLACEHOLDER = "no-key"  # local servers need none, but the SDK does
 class Endpoint:
     url: str
     key: SecretStr
+    role: str  # judge, helper, model or other. Each has its own key, since they may be on different hosts
 
     @classmethod
-    def find(cls, base_url: str | None, api_key: str | None) -> "Endpoint":
-        url = _checked((os.environ.get("OPENAI_BASE_URL") or OPENAI_URL) if base_url is None else base_url)
-        return cls(url, SecretStr((api_key or os.environ.get(_key_variable(url), "")).strip()))
+    def find(cls, base_url: str | None, api_key: str | None, role: str = "judge") -> "Endpoint":
+        url = _checked((os.environ.get("OPENAI_BASE_URL") or OPENAI_URL) if base_url is None else base_url, role)
+        return cls(url, SecretStr((api_key or os.environ.get(_key_variable(url, role), "")).strip()), role)
 
     @property
     def key_variable(self) -> str:
-        return _key_variable(self.url)
+        return _key_variable(self.url, self.role)
 
     def connect(self, timeout: float) -> openai.OpenAI:
         """Makes no call."""
         if _is_openai(self.url) and not self.key:
-            raise JudgeError("The judge needs a key: set OPENAI_API_KEY, or give another endpoint with --judge-url.")
+            raise EndpointError(
+                f"The {self.role} needs a key: set OPENAI_API_KEY, or give another endpoint with --{self.role}-url."
+            )
         # The HTTP library would quote a key that cannot be a header.
         if not re.fullmatch("[!-~]*", self.key.get_secret_value()):
-            raise JudgeError(f"The judge's key holds a space or an odd character. Check {self.key_variable}.")
+            raise EndpointError(f"The {self.role}'s key holds a space or an odd character. Check {self.key_variable}.")
         return openai.OpenAI(
             base_url=self.url,
             api_key=self.key.get_secret_value() or _PLACEHOLDER,
@@ -61,11 +64,11 @@ def _is_openai(url: str) -> bool:
     return parts.scheme == "https" and f".{parts.hostname}".endswith(".api.openai.com")
 
 
-def _key_variable(url: str) -> str:
-    return "OPENAI_API_KEY" if _is_openai(url) else "ISV_LENS_JUDGE_KEY"
+def _key_variable(url: str, role: str) -> str:
+    return "OPENAI_API_KEY" if _is_openai(url) else f"ISV_LENS_{role.upper()}_KEY"
 
 
-def _checked(url: str) -> str:
+def _checked(url: str, role: str) -> str:
     """The errors do not quote `url`, which may hold a secret."""
     try:
         parts = urlsplit(url)
@@ -73,7 +76,9 @@ def _checked(url: str) -> str:
     except ValueError:
         sound = False
     if not sound:
-        raise InputError("The judge's URL must look like http://127.0.0.1:8080/v1.")
+        raise InputError(f"The {role}'s URL must look like http://127.0.0.1:8080/v1.")
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise InputError("The judge's URL is recorded, so it takes no password or query. Set ISV_LENS_JUDGE_KEY.")
+        raise InputError(
+            f"The {role}'s URL is recorded, so it takes no password or query. Set {_key_variable('', role)}."
+        )
     return parts.geturl().rstrip("/")
