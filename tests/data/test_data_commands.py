@@ -32,7 +32,8 @@ def test_show_reports_counts_letters_confounds_and_rows_left_out(file):
     result = run("show", file, "--columns", "question=ask")
     assert "24 rows, 24 distinct questions, 1 left out" in result.stdout
     assert result.stdout.count("4 A, 4 B") == 3
-    assert result.stdout.count("alone: 1.00") == result.stdout.count("Warning") == 2
+    assert result.stdout.count("alone: 1.00") == result.stdout.count("alone tells") == 2
+    assert "too easy" in result.stdout
     assert "line 26: the negative answer is empty" in result.stderr
     assert r"Q0 [bold]\x1b[2J?" in result.stdout
 

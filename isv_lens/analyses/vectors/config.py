@@ -111,6 +111,7 @@ class Fit(Analysis, FitOptions):
         lm.check_owns(vectors.provenance, vectors.shape, job.options.transfer)
         if stored is None:
             job.keep_at_once(vectors, ["model", "vectors", "concept"])
+        say(*(f"Warning: {line}" for line in vectors.too_easy()))
         return vectors
 
     @cached_property

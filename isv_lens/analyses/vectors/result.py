@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _TENSORS = ("mu", "projections", "positive", "refit_mu", "refit_auc", "seen")
 _READERS = "readers/"
+_PERFECT, _MANY_PERFECT = 0.9995, 0.05  # an AUC, and a share of the heads
 _N_SHOWN = 16
 
 
@@ -184,6 +185,17 @@ class Vectors(Result):
 
     def findings(self) -> list[Iterator[str]]:
         return [self._detection()]
+
+    def too_easy(self) -> list[str]:
+        """A warning, if most heads detect the concept and many of them perfectly. The residual stream often does."""
+        heads = self.readers
+        n, passing, perfect = heads.shape.n_sites, len(heads.discriminative()), len(heads.discriminative(_PERFECT))
+        if passing <= n / 2 or perfect < _MANY_PERFECT * n:
+            return []
+        return [
+            f"The data may be too easy: {passing} of {n} heads pass the AUC limit, and {perfect} tie at 1.000, so "
+            "the AUC hardly ranks them. Vary the wording, or give more validation rows."
+        ]
 
     def _detection(self) -> Iterator[str]:
         (best,), source = self.top(1), self.provenance
