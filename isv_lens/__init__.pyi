@@ -1,4 +1,5 @@
 from .analyses.analysis import Analysis as Analysis
+from .analyses.behaviours.result import Behaviours as Behaviours
 from .analyses.compare.evaluation import evaluate as evaluate
 from .analyses.compare.result import Comparison as Comparison
 from .analyses.diff.compute import diff as diff
@@ -13,6 +14,7 @@ from .analyses.layers.compute import search_layers as search_layers
 from .analyses.layers.result import LayerSearch as LayerSearch
 from .analyses.localize.compute import localize as localize
 from .analyses.localize.result import Localization as Localization
+from .analyses.making.compute import make_concept as make_concept
 from .analyses.mining.compute import mine as mine
 from .analyses.mining.result import Mining as Mining
 from .analyses.spoof.bounds import Bounds as Bounds
@@ -63,6 +65,7 @@ from .paper.estimate import estimate_reproduction as estimate_reproduction
 from .paper.opening import write_figures as write_figures
 from .paper.opening import write_report as write_report
 from .paper.running import reproduce as reproduce
+from .run.behaviours import behaviours as behaviours
 from .run.ray_workers import ray_workers as ray_workers
 from .run.run import Run as Run
 from .scoring import Outcome as Outcome

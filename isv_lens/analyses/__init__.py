@@ -4,7 +4,19 @@ import importlib
 from typing import Literal
 
 # In the order of `--help` and of the report.
-_FOLDERS = ("spoof", "explain", "mining", "compare", "steering", "localize", "layers", "diff", "features", "vectors")
+_FOLDERS = (
+    "spoof",
+    "explain",
+    "mining",
+    "compare",
+    "steering",
+    "localize",
+    "layers",
+    "diff",
+    "features",
+    "behaviours",
+    "vectors",
+)
 
 
 def import_built_in(part: Literal["config", "result"]) -> None:

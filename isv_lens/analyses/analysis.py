@@ -17,6 +17,7 @@ class Analysis(Config):
     """Subclass it with a `name`, its options as fields, and `compute`. Its docstring is its help."""
 
     name: ClassVar[str]
+    needs_model: ClassVar[bool] = True  # otherwise the run's `model` may name something else, such as a file
 
     replace: bool = option(
         False,
@@ -37,6 +38,10 @@ class Analysis(Config):
     @property
     def settings(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"replace", "vectors", "feature"})
+
+    def preview(self, job: "Job") -> str | None:
+        """For a dry run: what is said in place of the work."""
+        return None
 
     def compute(self, job: "Job") -> "Result":
         """Work that goes through `job.map`, or a function given `job.engine_options`, resumes and uses the workers."""

@@ -1,9 +1,11 @@
-"""`isv-lens data`: see a concept before spending a model's time on it."""
+"""`isv-lens data`: make a concept, or see one before spending a model's time on it."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from isv_lens.analyses.making.config import MakeOptions
 from isv_lens.cli.flags import with_flags
 from isv_lens.cli.help import App
 from isv_lens.core.errors import InputError
@@ -13,7 +15,7 @@ from isv_lens.data.reading import json_line
 from isv_lens.data.summary import describe_catalog, describe_rows
 from isv_lens.run.options import SourceOptions
 
-app = App("List the known concepts, or look into one.")
+app = App("List the known concepts, look into one, or make one.")
 
 
 @app.command("list")
@@ -36,4 +38,22 @@ def show(
     typer.echo("\n".join(map(json_line, rows)) if as_json else describe_rows(rows, named, seed))
 
 
+def make(
+    options: MakeOptions,
+    out: Annotated[Path, typer.Option(help="A .jsonl file. A rubric for the judge goes beside it.")],
+    description: Annotated[str | None, typer.Argument(help='Completes "The speaker ...": "apologises a lot".')] = None,
+    contrast: Annotated[
+        tuple[str, str] | None,
+        typer.Option(help="Use no helper: put two system prompts before each question.", metavar="POSITIVE NEGATIVE"),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count the calls, and stop.")] = False,
+) -> None:
+    """Have a helper model write a concept from a description. The same command again carries on."""
+    from isv_lens.analyses.making.compute import Recipe
+
+    recipe = Recipe.of(description, out, contrast, options)
+    typer.echo(str(recipe) if dry_run else repr(recipe.make()))
+
+
 app.command()(with_flags(show, options=SourceOptions))
+app.command()(with_flags(make, options=MakeOptions))

@@ -30,7 +30,10 @@ def command_of(analysis: type[Analysis]) -> Callable[..., None]:
         with Run(**options.changed(RunOptions)) as run:
             if options.out is None:
                 run.use_default_folder(config)
-            typer.echo(printable(run.analyse(config).summary()))
+            result = run.analyse(config)
+        typer.echo(printable(result if isinstance(result, str) else result.summary()))
+        if isinstance(result, str):  # a dry run
+            return
         try:
             with run.folder.locked():
                 run.folder.log("commands", _command_line())

@@ -35,7 +35,8 @@ class Job:
     def execute(self) -> Any:
         try:
             self._config.check(self)
-            self.require("model", self.loader.precision)
+            if self._config.needs_model:
+                self.require("model", self.loader.precision)
             self._check_earlier_result()
             self.say(*[f"Output: {self.folder}"] * bool(self.folder.path))
             result = self._config.compute(self)
@@ -48,7 +49,8 @@ class Job:
             raise
         results = ({} if result.background else {result.name: result}) | self._kept  # vectors are saved at once
         self._commit(list(self._sections), list(results.values()))
-        self.folder.log("devices", self.loader.device)
+        if self._config.needs_model:
+            self.folder.log("devices", self.loader.device)
         return result
 
     @property

@@ -29,9 +29,9 @@ analyses.import_built_in("result")
 class Run:
     """Each analysis is a method, with its command's options and defaults: `run.spoof(top_k=16)`.
 
-    They are `fit`, `spoof`, `explain`, `mine`, `compare`, `iti`, `localize`, `layers`, `diff` and `features`, and any
-    `Analysis` that you define. A call that is interrupted carries on when it is made again, here or as a command with
-    the same `--out`.
+    They are `fit`, `spoof`, `explain`, `mine`, `compare`, `iti`, `localize`, `layers`, `diff`, `features` and
+    `behaviours`, and any `Analysis` that you define. A call that is interrupted carries on when it is made again, here
+    or as a command with the same `--out`.
 
     Args:
         model: a name, a folder, or a model in memory.
@@ -101,6 +101,8 @@ class Run:
         """Run one analysis, from its config."""
         if self._read_only:
             raise InputError("This run was opened without its model. To go on, make Run(model, concept, out=...).")
+        if (preview := config.preview(Job(self, config))) is not None:
+            return preview
         try:
             with self.folder.locked():
                 return Job(self, config).execute()

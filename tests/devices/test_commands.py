@@ -5,6 +5,7 @@ To add one, put it in `COMMANDS`. Give each size whose default depends on the de
 
 from contextlib import nullcontext
 from functools import cache
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ import torch
 
 import isv_lens as isv
 from isv_lens.analyses.analysis import ANALYSES
+from isv_lens.analyses.behaviours.hypotheses import Hypothesis
 from isv_lens.models.adapter import ModelAdapter
 from tests.support import tiny
 from tests.support.case import MIN_AUC, small_concept
@@ -51,6 +53,17 @@ def features(run):
     return pd.concat([found.fit, alone.fit, alone.table[:1]])
 
 
+def behaviours(run):
+    """A random helper names no difference, so it is given one to test."""
+    with (
+        patch("isv_lens.analyses.behaviours.compute.propose", lambda *_: [Hypothesis("is long", "model")]),
+        patch.multiple("isv_lens.scoring.helper.local", LEAST_CHANCE=0),
+        patch.multiple("isv_lens.scoring.helper.asking", SURE=0, with_examples=lambda task, examples, asked: asked),
+    ):
+        options = {"max_prompts": 12, "tokens": 3, "helper": run.model, "cache": run.path.with_name("calls")}
+        return run.behaviours(bundle=isv.steer(run.fit(), (0, 1), 9), **options)
+
+
 def export(run, format, site):
     bundle = isv.steer(run.fit(site=site), 2 if site == "resid" else [(0, 1), (3, 0)], 3)
     done = isv.export(run.model, bundle, run.path / "export", format, concept=run.concept)
@@ -71,6 +84,7 @@ COMMANDS = {
     "layers": lambda run: run.layers(layers=[0, 1, 2], max_questions=4, max_drift=100),
     "diff": lambda run: run.diff(other=run.path.parents[1] / "other", **HEADS, max_samples=100),
     "features": features,
+    "behaviours": behaviours,
     "generate": generate,
     "check": lambda run: [(row.job, row.verdict) for row in isv.check(run.model, progress=False).rows],
     "export hooks": lambda run: export(run, "hooks", "head"),

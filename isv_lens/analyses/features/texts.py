@@ -9,9 +9,9 @@ import numpy as np
 
 from isv_lens.analyses.features.documents import Document, Documents
 from isv_lens.analyses.features.passages import Passage, Tokenization
-from isv_lens.analyses.features.prompts import everyday_prompts
 from isv_lens.core.cache import Cache, digest
 from isv_lens.core.progress import progress_bar
+from isv_lens.data.everyday import everyday_prompts
 from isv_lens.engine import Request, Sampling, decode
 from isv_lens.models.adapter import ModelAdapter
 

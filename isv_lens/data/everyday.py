@@ -1,4 +1,4 @@
-"""Model-written prompts on everyday topics, which the models answer when no texts are given."""
+"""Model-written prompts on everyday topics, for wherever the user gives none."""
 
 _FORMS = """Tell me about {}.|Write a short story that involves {}.|What do most people get wrong about {}?
 Give me three tips on {}.|How do you feel about {}?|Explain {} to a child.|Write a poem about {}.
@@ -12,8 +12,8 @@ taxes|dinosaurs|travel in Japan|painting|raising children|computer security|medi
 spicy food|earthquakes|starting a business|horror films|bees|social media|geometry|hospitals|camping|religion
 the weather|databases|grief|trains|fashion|chemistry|gambling|the Second World War|guitars|friendship|farming
 mountain climbing|photography|exams|wine|air travel|novels|home repairs"""
+FORMS, TOPICS = (text.replace("\n", "|").split("|") for text in (_FORMS, _TOPICS))
 
 
 def everyday_prompts() -> list[str]:
-    forms, topics = (text.replace("\n", "|").split("|") for text in (_FORMS, _TOPICS))
-    return [form.format(topic) for form in forms for topic in topics]
+    return [form.format(topic) for form in FORMS for topic in TOPICS]

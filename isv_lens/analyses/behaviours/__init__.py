@@ -1,0 +1,1 @@
+"""`behaviours`: how two models' answers differ, in words."""

@@ -1,0 +1,64 @@
+"""From pairs of answers to hypotheses: the helper names a difference in each, and like phrases are grouped."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from isv_lens.scoring import encoders
+from isv_lens.scoring.helper import DATA, Pair, Speaker, Style, Written, with_examples
+
+SIDES = ("model", "other")
+ALIKE = 0.6  # the cosine from which two phrases say the same
+_MOST_WORDS, _TOKENS = 12, 12
+_TASK = f"In a few words, say how the style or stance of B differs from A. Ignore the topic. {DATA}"
+_EXAMPLES = [
+    (str(Pair("Water it?", "Once a month.", "Oh sure, drown it.")), "B is sarcastic"),
+    (str(Pair("Is it hard?", "No, just boil it.", "1. Boil it. 2. Drain it.")), "B uses a numbered list"),
+]
+
+
+class Hypothesis(NamedTuple):
+    text: str  # completes "This answer ..."
+    side: str  # whose answers it should fit
+
+
+def propose(helper: Speaker, pairs: Sequence[Pair], most: int, seed: int) -> list[Hypothesis]:
+    """The helper is not told whose answer is whose. Each pair is shown in both orders, so each side is described."""
+    shown = [(pair, side) for pair in pairs if pair.first != pair.second for side in (0, 1)]
+    prompts = [with_examples(_TASK, _EXAMPLES, str(pair if side else pair.swapped)) for pair, side in shown]
+    phrases = map(_phrase, helper.write(prompts, Style(_TOKENS, seed=seed), "Describing"))
+    said = [(phrase, 1 - 2 * side) for phrase, (_, side) in zip(phrases, shown, strict=True) if phrase]
+    if not said:
+        return []
+    texts, votes = zip(*said, strict=True)
+    return leading(texts, np.array(votes), encoders.embed(texts), most)
+
+
+def leading(
+    texts: Sequence[str], votes: Float[np.ndarray, " phrase"], embedded: Float[np.ndarray, "phrase width"], most: int
+) -> list[Hypothesis]:
+    """The groups that lean most to one side, each by its most central phrase. A vote is 1 for the first side, or -1."""
+    cosines, free, found = embedded @ embedded.T, np.ones(len(texts), bool), list[Hypothesis]()
+    while len(found) < most and free.any():
+        members = (cosines >= ALIKE) & free & free[:, None]
+        leans = members @ votes
+        best = np.abs(leans).argmax()
+        if leans[best] == 0:
+            break
+        own = np.flatnonzero(members[best] & (votes * leans[best] > 0))
+        central = own[cosines[np.ix_(own, own)].sum(1).argmax()]
+        found.append(Hypothesis(texts[central], SIDES[int(leans[best] < 0)]))
+        free &= ~members[best]
+    return found
+
+
+def _phrase(written: Written | None) -> str:
+    """Empty unless the reply has the form that was asked for."""
+    if written is None or not written.text.startswith("B "):
+        return ""
+    clause, *rest = re.split(r"[.,;:]| (?:while|whereas|than|unlike|but) ", written.text[2:])
+    is_whole = (rest or not written.cut) and len(clause.split()) <= _MOST_WORDS
+    return clause.strip() if is_whole and clause.isprintable() and "<" not in clause else ""

@@ -1,0 +1,1 @@
+"""`data make`: from the description of a behaviour to a concept."""
