@@ -16,6 +16,7 @@ nav:
   - method.md
   - hooks.md
   - data.md
+  - making.md
   - models.md
   - gpus.md
   - explain.md
@@ -23,9 +24,11 @@ nav:
   - compare.md
   - iti.md
   - judge.md
+  - helper.md
   - export.md
   - diff.md
   - features.md
+  - behaviours.md
   - reproduce.md
   - sites.md
   - long-runs.md

@@ -28,7 +28,7 @@ from isv_lens.run import loader
 from isv_lens.run import options as run_options
 from isv_lens.scoring import Task
 from tests.support import tiny
-from tests.support.judge_server import JudgeServer
+from tests.support.helper_server import HelperServer
 
 pytestmark = pytest.mark.bridge
 ROOT = Path(__file__).parents[2]
@@ -97,7 +97,7 @@ def small(narrow, monkeypatch, tmp_path):
     for owner in (isv, run_options):
         monkeypatch.setattr(owner, "load_concept", few_rows)
     # The manual defines an analysis, which must not replace another test's of that name.
-    with JudgeServer() as server, patch.dict(ANALYSES), patch.dict(RESULTS):
+    with HelperServer() as server, patch.dict(ANALYSES), patch.dict(RESULTS):
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         yield {"frame": frame.rename(columns={"question": "prompt_text"}), "url": server.url}
