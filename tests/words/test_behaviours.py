@@ -67,7 +67,7 @@ def test_failed_calls_are_missing_and_a_stopped_run_carries_on(endpoints, server
     with pytest.raises(CallLimitError):
         isv.behaviours(max_prompts=24, max_calls=4, **endpoints)
     assert isv.behaviours(max_prompts=24, **endpoints).table.at[0, "n_right"] == 16
-    assert sum(kind_of(call) != "trial" for call in server.calls) == 6 + 4  # and the choices on the pair that was lost
+    assert sum(kind_of(call) != "trial" for call in server.calls) == 5 + 4  # the failed, and the lost pair's choices
 
 
 def test_a_helper_that_proposes_nothing_gives_an_empty_result(helper, server, tmp_path):
