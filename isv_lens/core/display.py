@@ -10,6 +10,8 @@ from isv_lens.core.sites import site_of
 if TYPE_CHECKING:
     import pandas as pd
 
+_MOST_NAMED = 12
+
 
 class Column(NamedTuple):
     name: str  # in the frame: what the column sorts by. Where that value is missing, the cell is a dash
@@ -84,6 +86,19 @@ def printable(text: str) -> str:
 
 def count(n: int, noun: str) -> str:
     return f"{n} {noun}{'s' * (n != 1)}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def named(rows: "pd.DataFrame", before: str = "") -> str:
+    """The sites of a table's first rows, or nothing if it has none."""
+    names = [str(site_of(row)) for row in rows.itertuples()]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
+    return before * bool(names) + listed(names)
 
 
 def share(n: int, total: int, noun: str, singular: str, plural: str) -> str:

@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 
 from isv_lens.core import storage
 from isv_lens.core.errors import StorageError, check_option, first_line
+from isv_lens.core.reflow import fitted
 from isv_lens.core.theme import CONFIG
 
 Format = Literal["png", "svg", "pdf", "html"]
@@ -18,7 +19,10 @@ _WIDTH = 1000  # of a figure that has none of its own
 
 
 def save_figure(figure: go.Figure, path: storage.PathLike) -> Path:
-    """Write a `.png`, `.svg`, `.pdf` or `.html` file. All but HTML need the `figures` extra, and Chrome or Chromium."""
+    """Write a `.png`, `.svg`, `.pdf` or `.html` file. All but HTML need the `figures` extra, and Chrome or Chromium.
+
+    Titles wrap and panels move to fit the figure's width. For one column of a paper, set that to 420.
+    """
     (file,) = save_figures({Path(path).expanduser(): figure})
     return file
 
@@ -31,6 +35,7 @@ def save_into(folder: Path, figures: Mapping[str, go.Figure], format: Format) ->
 
 def save_figures(figures: Mapping[Path, go.Figure]) -> list[Path]:
     """Several files from one start of the browser."""
+    figures = {file: _fitted(figure) for file, figure in figures.items()}
     formats = {file: file.suffix[1:].lower() for file in figures}
     for name in formats.values():
         check_option("A figure's suffix", name, Format)
@@ -44,6 +49,10 @@ def save_figures(figures: Mapping[Path, go.Figure]) -> list[Path]:
         for file, image in zip(static, images, strict=True):
             storage.write_atomically(file, image)
     return list(figures)
+
+
+def _fitted(figure: go.Figure) -> go.Figure:
+    return go.Figure(figure.data, fitted(figure.to_dict(), figure.layout.width or _WIDTH), figure.frames)
 
 
 async def _draw(jobs: Sequence[tuple[go.Figure, str]]) -> list[bytes]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args, get_type_hints
 
@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from isv_lens.core import storage
 from isv_lens.core.display import Samples, Table
+from isv_lens.core.glossary import Glossary
 from isv_lens.core.notebook import card
 from isv_lens.core.registry import register
 from isv_lens.core.sites import Site
@@ -33,6 +34,8 @@ class Result:
     title: ClassVar[str] = ""  # of its section in the report; by default its name
     about: ClassVar[str] = ""  # a few sentences under that title
     background: ClassVar[bool] = False  # others build on it, so its sites are listed only where no other lists any
+    leads: ClassVar[bool] = False  # its findings and figures open the report
+    terms: ClassVar[Mapping[str, str]] = {}  # its own words and their meanings, shown where they are first used
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -68,16 +71,28 @@ class Result:
     def generations(self) -> Iterable[Samples]:
         return []
 
+    def in_run(self, record: Mapping[str, Any]) -> Self:
+        """As the report of a run with that record shows it."""
+        return self
+
     def summary(self) -> str:
-        """The tables and findings, as the command prints them."""
-        paragraphs = (textwrap.fill(" ".join(sentences), 100, break_on_hyphens=False) for sentences in self.findings())
-        return "\n\n".join([*map(str, self.tables()), *paragraphs])
+        """The tables, the findings and the terms that those use, as the command prints them."""
+        paragraphs, terms = self._prose()
+        fill = textwrap.TextWrapper(100, break_on_hyphens=False).fill
+        defined = "\n".join(fill(f"{term}: {meaning}.") for term, meaning in terms.items())
+        return "\n\n".join(filter(None, [*map(str, self.tables()), *map(fill, paragraphs), defined]))
 
     def _repr_html_(self) -> str:
+        paragraphs, terms = self._prose()
         cards = [
             card(table.title or repr(self), pd.DataFrame(table.rows, columns=table.header)) for table in self.tables()
         ]
-        return "".join([*cards, *(card(" ".join(sentences)) for sentences in self.findings())])
+        defined = card("Terms", pd.DataFrame(list(terms.items()), columns=["term", "meaning"])) if terms else ""
+        return "".join([*cards, *map(card, paragraphs), defined])
+
+    def _prose(self) -> tuple[list[str], dict[str, str]]:
+        paragraphs = [" ".join(sentences) for sentences in self.findings()]
+        return paragraphs, Glossary().new_in(" ".join(paragraphs), self.terms)
 
     def save(self, path: storage.PathLike) -> Path:
         """Write one `.safetensors` file."""

@@ -18,7 +18,6 @@ Kind = Literal["head", "mlp", "resid"]  # in the order in which a layer computes
 Input = Literal["q", "k", "v", "mlp_in"]
 _HOOKS = {"head": "attn.hook_z", "mlp": "hook_mlp_out", "resid": "hook_resid_post", "mlp_in": "hook_mlp_in"}
 _HOOKS |= {kind: f"hook_{kind}_input" for kind in "qkv"}
-_TITLES = {"head": "Head", "mlp": "MLP", "resid": "Residual"}
 
 
 class Point(NamedTuple):
@@ -56,7 +55,8 @@ class Site(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"{_TITLES[self.kind]} {self if self.kind == 'head' else self.layer}"
+        """How a sentence or a figure names it: always with the name that tables show and options take."""
+        return f"Head {self}" if self.kind == "head" else str(self)
 
     def __str__(self) -> str:
         return f"{self.layer}.{self.head}" if self.kind == "head" else f"{self.kind}.{self.layer}"

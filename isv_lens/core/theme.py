@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
+from isv_lens.core.reflow import MARGIN, PANEL_TITLE, WIDE, Spec, fit_heading, numbered
+
 INVERTED = "#0072B2"  # blue and orange mean these two and nothing else
 REGULAR = "#E69F00"
 GREEN = "#009E73"
@@ -33,8 +35,6 @@ CONFIG = {
     "toImageButtonOptions": {"format": "svg"},
 }
 
-Spec = dict[str, Any]  # part of a figure. Plain dicts, since a report builds hundreds and plotly's updates are slow.
-
 _AXIS = {
     "showline": True,
     "linecolor": INK,
@@ -46,7 +46,10 @@ _AXIS = {
     "exponentformat": "power",
     "title": {"standoff": 8, "font": {"size": 13}},
 }
+_LEGEND = {"orientation": "h", "x": 0.5, "xanchor": "center", "y": 0, "yanchor": "bottom", "yref": "container"}
+_LEGEND |= {"tracegroupgap": 0}
 _TEMPLATE = {
+    "data": {"scatter": [{"cliponaxis": False}]},  # so that an axis can end at 1 with a point on it
     "layout": {
         "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": INK},
         "title": {
@@ -57,14 +60,13 @@ _TEMPLATE = {
             "font": {"size": 17},
             "subtitle": {"font": {"size": 12.5, "color": "#555555"}},
         },
-        "legend": {"orientation": "h", "x": 0.5, "xanchor": "center", "y": 0, "yanchor": "bottom", "yref": "container"},
-        "margin": {"l": 65, "r": 25, "t": 85, "b": 55},
+        "legend": _LEGEND,
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
         "hovermode": "closest",
         "xaxis": _AXIS,
         "yaxis": _AXIS,
-    }
+    },
 }
 
 
@@ -76,12 +78,17 @@ def plain(text: str) -> str:
 def themed(title: str, subtitle: str, traces: Sequence[Spec], layout: Spec) -> go.Figure:
     """Both titles are shown as they are: they may hold a user's text."""
     heading = {"text": plain(title), "subtitle": {"text": plain(subtitle)}}
-    return go.Figure(list(traces), {"template": _TEMPLATE, "title": heading, "height": 420, **layout})
+    layout = {"template": _TEMPLATE, "title": heading, "height": 420, **layout}
+    layout |= {"margin": MARGIN | layout.get("margin", {}), "meta": {"heading": MARGIN["t"]}}
+    fit_heading(layout, WIDE)
+    layout["meta"]["height"] = layout["height"]
+    return go.Figure(list(traces), layout)
 
 
 def nothing(title: str, reason: str) -> go.Figure:
     """The figure of a result that has nothing to draw."""
-    return themed(title, reason, [], {"xaxis": {"visible": False}, "yaxis": {"visible": False}, "height": 110})
+    hidden = {"xaxis": {"visible": False}, "yaxis": {"visible": False}}
+    return themed(title, reason, [], hidden | {"height": 160, "margin": {"b": 0}})
 
 
 def panels(
@@ -102,18 +109,13 @@ def panels(
         across, down = [left, min(1, left + width - gap)], [max(0, top - height / total), top]
         layout[numbered("xaxis", i)] = {"domain": across, "anchor": numbered("y", i), **x}
         layout[numbered("yaxis", i)] = {"domain": down, "anchor": numbered("x", i), **y}
-    place = {"x": 0.5, "y": 1, "yanchor": "bottom", "yshift": 3, "showarrow": False}
+    place = {"x": 0.5, "y": 1, "yanchor": "bottom", "yshift": 3, "showarrow": False, "name": PANEL_TITLE}
     return layout | {"annotations": [{"text": text, **place, **_refs(i, "xy")} for i, text in enumerate(titles)]}
 
 
 def on(panel: int) -> Spec:
     """What puts a trace in a panel. Panels count from 0, row by row."""
     return {"xaxis": numbered("x", panel), "yaxis": numbered("y", panel)}
-
-
-def numbered(name: str, i: int) -> str:
-    """Plotly's name for the `i`th of something: x, x2, x3."""
-    return f"{name}{i + 1}" if i else name
 
 
 def guide(panel: int, axis: str, at: float) -> Spec:
@@ -144,7 +146,16 @@ def dots(x: Any, y: Any) -> Spec:
 def colour_bar(title: str, **place: float) -> Spec:
     # Plotly would write 0.0005 as 500μ, and μ is the vector.
     style = {"thickness": 14, "outlinewidth": 0.5, "exponentformat": "power"}
-    return {"colorbar": {"title": {"text": title, "font": {"size": 13}}, **style, **place}}
+    return {"colorbar": {"title": {"text": title, "side": "right", "font": {"size": 13}}, **style, **place}}
+
+
+def auc_axis(title: str = "AUC") -> Spec:
+    """It follows the data, but never passes 0 or 1."""
+    return {"title": title, "autorangeoptions": {"clipmin": 0, "clipmax": 1}}
+
+
+def faint(colour: str, opacity: float) -> str:
+    return "rgba({}, {}, {}, {:.2f})".format(*bytes.fromhex(colour[1:]), opacity)
 
 
 def cell_axis(title: str, n: int) -> Spec:

@@ -21,7 +21,7 @@ def strictness(frame: pd.DataFrame) -> go.Figure:
             )
     least = {"title": "Least |s<sub>mono</sub>| \N{MULTIPLICATION SIGN} effect"}
     axes = [
-        (least, {"title": "AUC of the spoof score", "range": [-0.05, 1.05]}),
+        (least, {"title": "AUC of the spoof score", "range": [0, 1]}),
         (least, count_axis("Vectors left", traces[2:])),
     ]
     subtitle = (

@@ -4,11 +4,13 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
 from isv_lens.core.display import Column, Samples, Table
+from isv_lens.core.glossary import Glossary
 from isv_lens.core.provenance import ModelInfo, without_paths, without_paths_in_command
 from isv_lens.core.result import Result
 from isv_lens.core.sites import Site, site_of
@@ -32,21 +34,37 @@ class SiteTable(NamedTuple):
 
 
 class Section(NamedTuple):
-    """What a result shows under its title. Its maps and its table of sites are at the top of the page instead."""
+    """What the page shows of a result, apart from its maps and its table of sites, which join those of the others."""
 
     result: Result
+    findings: list[list[str]]
+    opening: dict[str, Any]  # the figures that stand with the findings
     figures: dict[str, Any]
     tables: list[Table]
     samples: list[Samples]
 
     @classmethod
     def of(cls, result: Result, figures: dict[str, Any]) -> Self:
+        findings = [sentences for paragraph in result.findings() if (sentences := list(paragraph))]
         tables = [table for table in result.tables() if not table.per_site]
-        return cls(result, figures, tables, list(filter(side_by_side, result.generations())))
+        opening, figures = (figures, {}) if result.leads else ({}, figures)
+        return cls(result, findings, opening, figures, tables, list(filter(side_by_side, result.generations())))
+
+    @property
+    def title(self) -> str:
+        return self.result.title or self.result.name
 
     @property
     def is_empty(self) -> bool:
         return not (self.figures or self.tables or self.samples)
+
+    def terms_of_findings(self, glossary: Glossary) -> dict[str, str]:
+        labels = [str(note.text) for figure in self.opening.values() for note in figure.layout.annotations]
+        return glossary.new_in(" ".join([*chain(*self.findings), *labels]), self.result.terms)
+
+    def other_terms(self, glossary: Glossary) -> dict[str, str]:
+        tables = (text for table in self.tables for text in (table.title, *table.header, table.note))
+        return glossary.new_in(" ".join([self.result.about, *tables]), self.result.terms)
 
 
 def site_table(results: Sequence[Result]) -> SiteTable:
@@ -69,6 +87,11 @@ def site_table(results: Sequence[Result]) -> SiteTable:
 
     rows = [[cell(column, row) for column in columns] for row in joined.itertuples()]
     return SiteTable(list(map(site_of, joined.itertuples())), columns, rows, [table.note for table in tables])
+
+
+def anchor(site: Site) -> str:
+    """What names a site in a link or a file's name."""
+    return site.title.lower().replace(" ", "-")
 
 
 def details(results: Sequence[Result], site: Site) -> dict[str, Any]:

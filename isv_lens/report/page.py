@@ -9,19 +9,22 @@ from typing import Any
 
 import jinja2
 import plotly.graph_objects as go
+from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
-from isv_lens.core import storage, theme
+from isv_lens.core import reflow, storage, theme
 from isv_lens.core.figure_files import Format, save_into
+from isv_lens.core.glossary import Glossary
 from isv_lens.core.provenance import without_paths
 from isv_lens.core.result import Result
-from isv_lens.core.sites import Site, grid_index
+from isv_lens.core.sites import Site, grid_index, noun_of
 from isv_lens.report import content
 
 REPORT = "report.html"
 
 
 def write_page(folder: Path, results: Sequence[Result], record: Mapping[str, Any]) -> Path:
+    results = [result.in_run(record) for result in results]
     table = content.site_table(results)
     maps, sections = {}, []
     for result in results:
@@ -37,9 +40,9 @@ def write_page(folder: Path, results: Sequence[Result], record: Mapping[str, Any
         content=content,
         record=record,
         results=results,
-        findings=[list(sentences) for result in results for sentences in result.findings()],
+        glossary=Glossary(),
         maps=maps,
-        sections=sections,
+        sections=sorted(sections, key=lambda section: not section.result.leads),
         table=table,
     )
 
@@ -55,18 +58,21 @@ def write_figures(folder: Path, results: Sequence[Result], format: Format) -> li
     drawn = {name: figure for result in results for name, figure in result.figures().items()}
     for site in content.site_table(results).sites[:1]:
         details = content.details(results, site).items()
-        drawn |= {f"head-{site}-{name}": shown for name, shown in details if not isinstance(shown, str)}
+        drawn |= {f"{content.anchor(site)}-{name}": shown for name, shown in details if not isinstance(shown, str)}
     return save_into(folder, drawn, format)
 
 
 def _mark_listed(figure: go.Figure, sites: Sequence[Site]) -> None:
     figure.add_trace(theme.dots(*grid_index(sites)))
-    figure.layout.title.subtitle.text += " Dot: a head with figures of its own."
+    figure.layout.title.subtitle.text += f" Dot: a {noun_of(sites[0].kind)} with figures of its own."
 
 
 def _packed(figure: go.Figure) -> str:
-    """Compressed, since a large model's curves are tens of megabytes of JSON. Base64 is also inert in HTML."""
-    return base64.b64encode(gzip.compress(figure.to_json().encode(), compresslevel=6, mtime=0)).decode()
+    """With a layout for each width. Compressed, since a large model's curves are tens of megabytes of JSON."""
+    parts = figure.to_dict()
+    layouts = {width: reflow.fitted(parts, width) for width in (reflow.NARROW, reflow.SIDE_BY_SIDE, reflow.WIDE)}
+    packed = gzip.compress(to_json_plotly({"data": parts["data"], "layouts": layouts}).encode(), 6, mtime=0)
+    return base64.b64encode(packed).decode()  # which is inert in HTML
 
 
 @cache

@@ -7,7 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from isv_lens.analyses.compare.result import describe_setting
-from isv_lens.analyses.steering.plots import COLOURS
+from isv_lens.analyses.steering.plots import COLOURS, ROW_HEIGHT, interval, row_axis, row_labels, with_damage
 from isv_lens.analyses.steering.result import NAMES, OVER, SearchSettings
 from isv_lens.core import theme
 from isv_lens.core.theme import Spec
@@ -19,38 +19,49 @@ _OWN_COLOURS = ("#332288", "#AA4499", "#117733")  # for the user's bundles
 def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: SearchSettings) -> go.Figure:
     """Damage is the capability that is lost. Where that was not measured, it is the share of degraded answers."""
     by_quiz = bool(settings.n_known) and grid["capability"].notna().any()
-    table = table.assign(damage=1 - table["capability"] if by_quiz else table["degraded"])
     grid = grid.assign(damage=1 - grid["capability"] if by_quiz else grid["degraded_share"])
-    usual = 0.0 if by_quiz else float(table["damage"].iloc[0])
+    usual = 0.0 if by_quiz else float(table["degraded"].iloc[0])
     limit = 1 - settings.min_capability if by_quiz else usual + settings.max_degraded
     methods, spare = table["method"].unique()[1:], cycle(_OWN_COLOURS)
     styles = {m: {"color": COLOURS.get(m) or next(spare), "symbol": s} for m, s in zip(methods, cycle(_SYMBOLS))}
-    traces, axes, titles, shapes = list[Spec](), list[tuple[Spec, Spec]](), [], []
+    traces, axes, titles, shapes, notes = list[Spec](), list[tuple[Spec, Spec]](), [], [], []
     # A wrecked setting may run off the edge, or it would squeeze all that matters into a corner.
-    reach = max(1.5 * limit, 0.1, table["damage"].max(), min(3 * limit, grid["damage"][grid["effect"].notna()].max()))
-    x = {"title": "Right answers lost" if by_quiz else "Degraded answers", "tickformat": ".0%"}
-    for goal in table["goal"].unique():
-        for row in table[(table["goal"] == goal) & (table["setting"] != "")].itertuples():
-            line = grid[(grid["goal"] == goal) & (grid["method"] == row.method) & (grid["setting"] == row.setting)]
-            shared, style = _named(row.method) | {"showlegend": False}, styles[row.method]
-            traces.append(_curve(line, usual, style) | shared | theme.on(len(axes)))
-            traces += [trace | shared | theme.on(len(axes) + 1) for trace in _point(row, style)]
-        for title in ("strengths, on validation", "each choice, on test"):
-            y = {"matches": "y"} if axes else {}
-            y |= {"title": f"Effect ({theme.plain(settings.scorer['name'])})"} if len(axes) % 2 == 0 else {}
-            shapes += [theme.guide(len(axes), "y", 0), theme.guide(len(axes), "x", limit)]
-            axes.append((x | {"range": [-0.04 * reach, 1.08 * reach]}, y))
-            titles.append(f"<b>{str(goal).capitalize()}</b>: {title}")
+    reach = max(
+        1.5 * limit,
+        0.1,
+        grid["damage"][grid["chosen"]].max(),
+        min(3 * limit, grid["damage"][grid["effect"].notna()].max()),
+    )
+    x: Spec = {"title": "Right quiz answers lost" if by_quiz else "Degraded answers", "tickformat": ".0%"}
+    effect = {"title": f"Effect on the {theme.plain(settings.scorer['name'])} score"}
+    for goal, of_goal in table.groupby("goal", sort=False):
+        rows, panel = list(of_goal.itertuples())[1:], len(axes)
+        for y, row in enumerate(rows):
+            if row.setting:
+                line = grid[(grid["goal"] == goal) & (grid["method"] == row.method) & (grid["setting"] == row.setting)]
+                shared, style = _named(row.method) | {"showlegend": False}, styles[row.method]
+                traces.append(_point(row, style) | {"y": [y]} | shared | theme.on(panel))
+                traces.append(_curve(line, usual, style) | shared | theme.on(panel + 1))
+        notes += row_labels([*map(_label, rows)], panel)
+        axes += [(effect, row_axis(len(rows))), (x | {"range": [-0.04 * reach, 1.08 * reach]}, effect)]
+        shapes += [theme.guide(panel, "x", 0), theme.guide(panel + 1, "y", 0), theme.guide(panel + 1, "x", limit)]
+        titles += [
+            f"<b>{str(goal).capitalize()}</b>: {part}" for part in ("choices, on test", "strengths, on validation")
+        ]
     if not traces:
-        return theme.nothing("Effect against damage", "No method has a setting within the limits on damage.")
+        return theme.nothing(
+            "Effect against damage", "No method has a setting within the limits on damage, so nothing was steered."
+        )
     drawn, key = {trace["legendgroup"] for trace in traces}, {"x": [None], "y": [None], "mode": "markers"}
     traces += [
         key | _named(method) | {"marker": style | {"size": 10}} for method, style in styles.items() if method in drawn
     ]
-    layout: Spec = theme.panels(axes, titles, columns=2, height=230, gap=0.07) | {"shapes": shapes}
-    layout["height"], layout["margin"]["b"] = layout["height"] + 20, 105
+    layout = theme.panels(axes, titles, columns=2, height=max(230, ROW_HEIGHT * len(methods)), gap=0.1)
+    layout |= {"shapes": shapes, "annotations": layout["annotations"] + notes}
+    layout["margin"]["l"] = 15
     subtitle = (
-        "Up and left is better. The upright line is the limit. Bars: 95% intervals. Hollow: over it, or too many loops."
+        "Effect is the move towards the goal, with 95% intervals on test. On validation, up and left is better, and "
+        "the upright line is the limit. Hollow: over a limit on damage."
     )
     return theme.themed("Effect against damage", subtitle, traces, layout)
 
@@ -79,23 +90,16 @@ def _curve(cells: pd.DataFrame, usual: float, style: Spec) -> Spec:
     }
 
 
-def _point(row: Any, style: Spec) -> list[Spec]:
-    hover = f"{theme.plain(describe_setting(row))}<br>effect {row.effect:+.3f}<br>degraded {row.degraded:.0%}"
-    error = {"array": [row.effect_high - row.effect], "arrayminus": [row.effect - row.effect_low]}
-    point = {
-        "x": [row.damage],
-        "y": [row.effect],
-        "mode": "markers",
-        "error_y": error | {"width": 3, "thickness": 1, "color": style["color"]},
+def _point(row: Any, style: Spec) -> Spec:
+    return interval(row.effect, row.effect_low, row.effect_high, style["color"]) | {
         "marker": style | {"symbol": style["symbol"] + "-open" * (row.limits in OVER), "size": 11},
-        "hovertext": f"{hover}<br>drift {row.drift:.3f}<br>limits: {row.limits}",
+        "hovertext": f"{theme.plain(describe_setting(row))}<br>effect {row.effect:+.3f}<br>limits: {row.limits}",
         "hoverinfo": "text+name",
     }
-    label = {
-        "x": [row.damage],
-        "y": [row.effect_high],
-        "mode": "text",
-        "text": [f"  best: {_named(row.method)['name']}"],
-        "textposition": "middle right",
-    }
-    return [point, *[label | {"hoverinfo": "skip", "textfont": {"color": style["color"]}}] * row.best]
+
+
+def _label(row: Any) -> str:
+    name = f"<b>{_named(row.method)['name']}</b>"
+    if not row.setting:
+        return f"{name}<br>not steered: no setting was usable"
+    return with_damage(f"{name} {row.effect:+.3f}{', best on validation' * row.best}", row)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from isv_lens.analyses.steering.result import NAMES, OVER, SearchSettings, chosen_bundle
-from isv_lens.core.display import Column, Samples, Table, count, estimate
+from isv_lens.analyses.steering.result import NAMES, OVER, TERMS, SearchSettings, chosen_bundle, damage
+from isv_lens.core.display import Column, Samples, Table, count, estimate, listed
 from isv_lens.core.provenance import Provenance
 from isv_lens.core.result import Result
 from isv_lens.hooks import Bundle
@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _PROBE_CAUTION = "The text scorer can reward the style or subject of the given answers, so read the report's samples."
+_TERMS = {
+    "prompting": "no steering, but an instruction or examples ahead of the question",
+    "CAA": "contrastive activation addition, which adds one vector to the residual stream",
+    "adaptive flips": "ITI, with each vector kept, flipped or left out by how it acts at that goal and strength",
+    "optimised": "vectors that are trained by gradient descent",
+}
 _FIRST = ["method", "goal", "score", "ci_low", "ci_high", "degraded", "capability", "drift", "best"]
 
 
@@ -53,11 +59,8 @@ class Comparison(Result):
     """What `compare` returns."""
 
     name, kind, title = "compare", "a comparison of steering", "Steering methods"
-    about = (
-        "Each method chose its setting on validation questions, within limits on damage, and was then measured once on "
-        "test. CAA adds one vector to the residual stream. ITI steers the heads that detect the concept best; ITI-RRF "
-        "flips the inverted ones; adaptive flips are chosen for each goal and strength; optimised vectors are trained."
-    )
+    about = "Each method chose its setting on validation, within limits on damage, and was then measured once on test."
+    leads, terms = True, TERMS | _TERMS
 
     table: pd.DataFrame  # a row for each method and goal, on test
     grid: pd.DataFrame  # each cell that was tried on validation
@@ -89,11 +92,9 @@ class Comparison(Result):
         return {name if name.startswith("best-") else f"compare-{name}": b for name, b in self.bundles.items()}
 
     def tables(self) -> list[Table]:
-        note = (
-            "*: the best bundle on validation. effect: over the unsteered model, towards the goal, paired by question."
-        )
-        known = f"capability: of {self.settings.n_known} right answers to unrelated questions, those that remain. "
-        note += f"\n{known * bool(self.settings.n_known)}drift: KL, in nats a token."
+        note = "*: the best bundle on validation. effect: how far the score moves from unsteered, towards the goal."
+        known = f"\ncapability: of {self.settings.n_known} right answers to unrelated questions, those that remain."
+        note += known * bool(self.settings.n_known)
         return [Table(self.table, _COLUMNS, "On test", note)]
 
     def findings(self) -> list[Iterable[str]]:
@@ -122,16 +123,17 @@ class Comparison(Result):
                 f"On {self.settings.n_test} test questions it moves the {self.settings.scorer['name']} score towards "
                 f"the goal by {estimate(best.effect, best.effect_low, best.effect_high, '+.3f')}."
             )
+            yield f"Its damage: {damage(best)}."
             yield from _standings(best, [row for row in chosen if not row.best])
         for row in (row for row in chosen if not best and _works(row)):
             effect = estimate(row.effect, row.effect_low, row.effect_high, "+.3f")
-            yield f"On test, {_name(row)} has an effect of {effect}."
+            yield f"On test, {_name(row)} has an effect of {effect}, with this damage: {damage(row)}."
         for row in (row for row in chosen if row.limits == "failed" or (row.best and row.limits in OVER)):
             yield self.settings.describe_damage(NAMES.get(row.method, row.method), row)
         if doubtful := [_name(row) for row in chosen if row.limits == "in doubt" and not row.best]:
             yield f"Over a limit on test, by less than the sampling error: {', '.join(doubtful)}."
         if unsteered := [_name(row) for row in rows if not row.setting]:
-            yield f"No setting was usable for {', '.join(unsteered)}, so the table shows the unsteered model there."
+            yield f"No setting was usable for {', '.join(unsteered)}, so nothing was steered there."
         if missing := sum(row.missing for row in rows):
             yield f"{count(missing, 'missing score')} had to be left out of the means."
 
@@ -155,7 +157,11 @@ def _verdict(best: Any) -> str:
         return "on test it is not clearly better than no steering"
     if best.limits == "unmeasured":
         return "it has an effect on test, at an unknown cost in capability"
-    return "it works on test" if best.limits == "kept" else "on test it is over the limits on damage, within the error"
+    return (
+        "it works on test"
+        if best.limits == "kept"
+        else "on test it is over the limits on damage, though by less than the sampling error"
+    )
 
 
 def _standings(best: Any, others: list[Any]) -> Iterator[str]:
@@ -169,7 +175,7 @@ def _standings(best: Any, others: list[Any]) -> Iterator[str]:
         (ahead, "It is clearly behind {}."),
     ):
         if rows:
-            yield sentence.format(", ".join(map(_name, rows)))
+            yield sentence.format(listed([*map(_name, rows)]))
 
 
 def _name(row: Any) -> str:

@@ -42,7 +42,7 @@ def layers_figure(frame: pd.DataFrame, names: tuple[str, str], n_samples: int, s
         x["title"] = theme.plain(f"Layer of {names[0]} (and of {names[1]})")
         x["ticktext"] = [f"{row.layer} ({row.other_layer})" for row in ticks.itertuples()]
     subtitle = f"Each block's output at {n_samples:,} tokens of {source}. Dotted: by chance, with the tokens shuffled."
-    layout = theme.panels([(x, {"title": "Similarity", "range": [-0.03, 1.03]})], height=280)
+    layout = theme.panels([(x, {"title": "Similarity", "range": [0, 1]})], height=280)
     return theme.themed(" against ".join(names), subtitle, traces, layout)
 
 
@@ -73,8 +73,9 @@ def heads_figure(frame: pd.DataFrame, names: tuple[str, str], concept: str, meth
     ]
     first, second = ({"title": theme.plain(name)} for name in names)
     direction = {"title": "Layer", "dtick": 1 + frame["layer"].max() // 8}, {"title": "Cosine", "range": [-1.08, 1.08]}
+    aucs = theme.auc_axis(first["title"]), theme.auc_axis(second["title"])
     titles = ["AUC", "Direction of the vector", "Spoof score"]
-    layout = theme.panels([(first, second), direction, (first, second)], titles)
+    layout = theme.panels([aucs, direction, (first, second)], titles)
     layout["shapes"] = [theme.guide(1, "y", 0), theme.guide(2, "x", 0), theme.guide(2, "y", 0)]
     # Small flips crowd around the origin, where their labels would cover one another.
     large = flipped[flipped["spoof_change"].abs() > _LABELLED * frame[["spoof", "other_spoof"]].abs().max(axis=None)]
@@ -85,7 +86,7 @@ def heads_figure(frame: pd.DataFrame, names: tuple[str, str], concept: str, meth
     ]
     limit = f" ({theme.SMALL_ALPHA})" if method == "gradient" else ""
     subtitle = "A point for each head. "
-    subtitle += "Flipped: discriminative in both, inverted in one and regular in the other, and near 0 in neither."
+    subtitle += "Flipped: it detects the concept in both models, and is clearly inverted in just one."
     return theme.themed(f"How each head changed on {concept}{limit}", subtitle, traces, layout)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from pydantic import Field
 
 from isv_lens.analyses.spoof.head_response import Method
-from isv_lens.core.display import Column, Table, site_column
+from isv_lens.core.display import Column, Table, named, site_column
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.provenance import ModelInfo, Record, library_versions
 from isv_lens.core.result import Result
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 Part = Literal["layers", "heads"]
 _MOST_NAMED, _MOST_LISTED = 8, 20
+_TERMS = {
+    "CKA": "how alike two layers' activations are. It is 1 if they differ only by a rotation and a scale",
+    "flipped": "a head whose vector steers later heads towards the concept in one model, and away from it in the other",
+}
 
 
 def short_names(first: ModelInfo, second: ModelInfo) -> tuple[str, str]:
@@ -61,8 +65,10 @@ class Diff(Result):
 
     name, kind, title = "diff", "a diff", "Two models"
     about = (
-        "CKA, SVCCA and PWCCA are 1 where two layers are alike up to a rotation. Read each against its chance level."
+        "CKA, SVCCA and PWCCA are three measures of how alike two layers are. Unrelated layers do not score 0, so read "
+        "each against its chance level."
     )
+    terms = _TERMS
 
     model: ModelInfo
     other: ModelInfo
@@ -128,7 +134,8 @@ class Diff(Result):
                 f"Flipped: {len(self.flipped)} of the {n_scored} scored heads with AUC >= {settings.min_auc:g} in both."
             )
             limit = "These scores are the small-alpha limit. --method fast --heads ... gives the paper's."
-            paragraphs.append([flips, *[limit] * (settings.method == "gradient")])
+            names = named(self.to_frame("heads").query("flipped"), "They are: ")
+            paragraphs.append([flips, *[f"{names}."] * bool(names), *[limit] * (settings.method == "gradient")])
         return paragraphs
 
     @property

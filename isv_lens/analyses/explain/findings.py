@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from isv_lens.analyses.spoof.head_response import sure_sign
-from isv_lens.core.display import count, estimate
+from isv_lens.core.display import count, estimate, listed
 from isv_lens.core.sites import Site, site_of
 
 MOST = 0.8  # the share of a slope that cuts must remove to count as its explanation
@@ -66,7 +66,7 @@ def reader_name(path: Any) -> str:
         return f"head {path.reader}'s {_ROUTES[path.route]}"
     if path.reader == path.via and not path.reader.startswith("mlp"):
         return "the score itself"
-    return "the logits" if path.reader == "logits" else f"MLP {path.reader.removeprefix('mlp.')}"
+    return "the logits" if path.reader == "logits" else path.reader
 
 
 def paragraph(write: Any, traces: Sequence[Trace], tokens: pd.DataFrame, with_behaviour: bool) -> list[str]:
@@ -142,7 +142,7 @@ def _linearity(trace: Trace) -> Iterator[str]:
 def _positions(trace: Trace) -> Iterator[str]:
     parts = [f"{part:+.3g} on {name}" for column, name in _POSITIONS.items() if (part := getattr(trace.total, column))]
     if parts:
-        yield f"By where the steering is added, the slope near alpha 0 is {_listed(parts)}."
+        yield f"By where the steering is added, the slope near alpha 0 is {listed(parts)}."
 
 
 def _behaviour(trace: Trace) -> Iterator[str]:
@@ -167,7 +167,7 @@ def _writing(write: Any, tokens: pd.DataFrame) -> Iterator[str]:
     if not np.isnan(write.cosine):
         yield f"What it writes has a cosine of {write.cosine:+.2f} with the residual stream's concept direction."
     sides = [
-        f"{side} {_listed(list(map(repr, rows['token'].head(_N_TOKENS))))}" for side, rows in tokens.groupby("side")
+        f"{side} {listed(list(map(repr, rows['token'].head(_N_TOKENS))))}" for side, rows in tokens.groupby("side")
     ]
     if sides:
         yield f"Read as logits, it {', and '.join(sides)}."
@@ -178,8 +178,4 @@ def _the_leading(n: int) -> str:
 
 
 def _names(paths: pd.DataFrame) -> str:
-    return _listed(list(map(reader_name, paths.itertuples())))
-
-
-def _listed(items: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+    return listed(list(map(reader_name, paths.itertuples())))

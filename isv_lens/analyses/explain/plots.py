@@ -14,7 +14,7 @@ from isv_lens.core.theme import GREEN, INK, INVERTED, NEUTRAL, REGULAR, Spec, gu
 _N_OPPOSING = 2  # paths against the whole's sign that are drawn
 _N_ONWARD = 3
 _WIDEST = 18  # pixels
-_TOKENS_IN_ROW, _MOST_TOKENS, _LONGEST_TOKEN = 12, 96, 12
+_TOKENS_IN_ROW, _MOST_TOKENS, _LONGEST_TOKEN = 6, 96, 10
 _METRICS = {"spoof": "spoof score", "behaviour": "behaviour"}
 
 
@@ -25,13 +25,14 @@ def path_figure(trace: Trace, concept: str) -> go.Figure:
         (hidden | {"range": [-0.5, 3]}, hidden | {"range": [n_rows - 0.4, -0.6]}),
         ({"title": "Paths cut", "dtick": 1}, {"title": "Slope that is left"}),
     ]
-    titles = ["<b>Split</b> near alpha 0: first readers, and theirs", f"<b>Cut</b> at alpha ±{trace.alpha:g}"]
+    titles = ["<b>Split</b> near alpha 0: who reads it, and who reads them", f"<b>Cut</b> at alpha ±{trace.alpha:g}"]
     layout = panels(axes, titles, height=max(260, 25 * n_rows))
     layout["xaxis"]["domain"], layout["xaxis2"]["domain"] = [0, 0.66], [0.75, 1]
     layout["annotations"] += labels
     layout["margin"]["l"] = 10
-    layout |= {"shapes": [guide(1, "y", 0)], "legend": {"x": 1, "xanchor": "right"}}
-    subtitle = "Blue lowers it and orange raises it; a line's width is its part. Cuts are on held-out questions."
+    layout |= {"shapes": [guide(1, "y", 0)]}
+    subtitle = "Blue paths lower it and orange ones raise it; a wider line is a larger part. "
+    subtitle += "Cutting a path hides the steering from that reader, on other questions."
     title = f"{trace.head.title} on {concept}: paths of the {_METRICS[trace.total.metric]}"
     return themed(title, subtitle, [*links, *_cuts(trace)], layout)
 
@@ -74,7 +75,7 @@ def _label(path: Any) -> str:
 
 
 def _node(x: float, y: float, text: str, anchor: str) -> Spec:
-    box = {"bgcolor": "white", "bordercolor": NEUTRAL, "borderpad": 2, "font": {"size": 12}}
+    box = {"bgcolor": "white", "bordercolor": NEUTRAL, "borderpad": 2, "font": {"size": 11}}
     return {"x": x, "y": y, "text": text, "xanchor": anchor, "showarrow": False, **box}
 
 
@@ -102,11 +103,11 @@ def _cuts(trace: Trace) -> list[Spec]:
         points(
             list(range(len(leading) + 1)),
             *left,
-            name="leading, with 95% intervals",
+            name="leading paths, 95% intervals",
             mode="lines+markers",
             line={"color": INK},
         ),
-        points([len(leading)], *random, name="random, with their range", mode="markers", marker=marker),
+        points([len(leading)], *random, name="random paths, range", mode="markers", marker=marker),
     ]
 
 
@@ -123,7 +124,7 @@ def attention_figure(rows: pd.DataFrame, head: Site) -> go.Figure:
         places = np.arange(len(part))
         shown = [plain(repr(token)[1:-1][:_LONGEST_TOKEN]) for token in part["token"]]
         cells = {"x": places % _TOKENS_IN_ROW, "y": places // _TOKENS_IN_ROW, "z": part["weight"], "text": shown}
-        style = {"texttemplate": "%{text}", "textfont": {"size": 12, "color": INK}, "xgap": 1, "ygap": 1}
+        style = {"texttemplate": "%{text}", "textfont": {"size": 11, "color": INK}, "xgap": 1, "ygap": 1}
         hover = {"hovertemplate": "%{text}: %{z:.3f}<extra></extra>", "hoverongaps": False}
         traces.append({"type": "heatmap", **cells, **scale, **style, **hover, **on(i)})
         left_out = int((rows["side"] == side).sum()) - len(part)
@@ -131,7 +132,7 @@ def attention_figure(rows: pd.DataFrame, head: Site) -> go.Figure:
         note = f"; the {left_out} tokens that get least are left out" * (left_out > 0)
         titles.append(f"A <b>{side}</b> example: {first:.0%} on the first token{note}")
     axes = {"visible": False}, {"visible": False, "range": [n_rows - 0.5, -0.5]}
-    layout = panels([axes] * len(sides), titles, columns=1, height=24 * n_rows)
-    layout["margin"] |= {"l": 25, "b": 20}
+    layout = panels([axes] * len(sides), titles, height=22 * n_rows, gap=0.04)
+    layout["margin"] |= {"l": 10, "r": 10, "b": 20}
     subtitle = f"From where its vector was read. Full green is a weight of {most:.2f} or more."
     return themed(f"What {head.title.lower()} attends to", subtitle, traces, layout)

@@ -16,6 +16,11 @@ from isv_lens.core.sites import Site, SiteLike, as_head, noun_of, site_of
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
+_TERMS = {
+    "path": "one later part that reads the steering: an MLP, the logits, or the query, key or value of a head. "
+    "Cutting a path hides the steering from that reader alone",
+    "slope": "how fast the later heads' reading of the concept, or the model's preference for it, grows with alpha",
+}
 _SLOPE = ("slope", "ci_low", "ci_high")
 # Of each frame, after those that name the head.
 COLUMNS = {
@@ -54,9 +59,10 @@ class Explanation(Result):
 
     name, kind, title = "explain", "an explanation", "Paths"
     about = (
-        "A steered head writes into the residual stream, and later heads and MLPs read that. Its slope near alpha 0 "
-        "is split among those readers. To check, the write is hidden from the leading ones, on other questions."
+        "Steering writes into the residual stream, and later heads and MLPs read that. Its effect at weak strengths is "
+        "split among those readers. To check the split, the leading paths are cut, on other questions."
     )
+    terms = _TERMS
 
     paths: pd.DataFrame  # a row for each metric and reader
     totals: pd.DataFrame  # for each metric: the whole slope, its parts by position, and the cuts' references

@@ -5,9 +5,13 @@ import itertools
 import pandas as pd
 import plotly.graph_objects as go
 
-from isv_lens.core.theme import GREEN, INK, NEUTRAL, PURPLE, guide, on, panels, plain, themed
+from isv_lens.core.theme import GREEN, INK, NEUTRAL, PURPLE, auc_axis, guide, on, panels, plain, themed
 
-_PANELS = {"auc": "<b>Read</b>", "ablated": "<b>Ablated</b> in every layer", "added": "<b>Added</b> in its own layer"}
+_PANELS = {
+    "auc": "<b>Detects</b> the concept",
+    "ablated": "<b>Removed</b> from every layer",
+    "added": "<b>Added</b> in its own layer",
+}
 _SYMBOLS = {"chosen": "circle", "weaker": "circle", "drifts": "x", "degraded": "x"}
 
 
@@ -28,9 +32,10 @@ def layer_figure(grid: pd.DataFrame, concept: str, scorer_name: str) -> go.Figur
     ]
     change = f"Change in score ({plain(scorer_name)})"
     layers = {"title": "Layer", "dtick": 1 + (grid["layer"].max() - grid["layer"].min()) // 6, "tick0": 0}
-    axes = [(layers, {"title": title}) for title in ("AUC", change, change)]
+    axes = [(layers, y) for y in (auc_axis(), {"title": change}, {"title": change})]
     layout = panels(axes, list(_PANELS.values()), gap=0.11)
     layout["shapes"] = [guide(0, "y", 0.5), guide(1, "y", 0), guide(2, "y", 0)]
-    subtitle = "On validation. Hollow: an operator fails to move the score its way. Cross: drift or bad text. "
+    subtitle = "On validation. Hollow: removing it does not lower the score, or adding it does not raise it. "
+    subtitle += "Cross: too much damage. "
     subtitle += "Ring: chosen." if len(chosen) else "None was chosen."
     return themed(f"Residual-stream directions for {concept}", subtitle, traces, layout)

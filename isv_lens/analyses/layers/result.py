@@ -14,13 +14,22 @@ from isv_lens.hooks import Bundle, ablate, steer
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
+_TERMS = {
+    "ablated": "removed from the residual stream, in every layer",
+    "position": "the token at which the direction was read. -1 is the last",
+}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayerSearch(Result):
     """What `search_layers` returns."""
 
     name, kind, title = "layers", "a layer search", "One direction"
-    about = "Each layer's residual direction is ablated in every layer, and added in its own."
+    about = (
+        "Each layer gives a direction in the residual stream. The chosen one lowers the score most when it is removed "
+        "from every layer, raises it when it is added in its own, and does little damage."
+    )
+    terms = _TERMS
 
     grid: pd.DataFrame  # each candidate on validation: position, layer, auc, ablated, added, drift, status
     test: pd.DataFrame  # the chosen one's two operators on test; empty if none was chosen
@@ -59,11 +68,11 @@ class LayerSearch(Result):
         if self.test.empty:
             return [["No direction was chosen.", f"Of those tried: {self._statuses}."]]
         changes = [
-            f"On test, {row.operator}, it changes the score by {estimate(row.change, row.ci_low, row.ci_high, '+.3f')}."
+            f"When {row.operator}, the test score moves by {estimate(row.change, row.ci_low, row.ci_high, '+.3f')}."
             for row in self.test.itertuples()
         ]
         return [
-            [f"The direction of layer {self.layer} at position {self.vectors.provenance.read} was chosen.", *changes]
+            [f"The direction of resid.{self.layer} at position {self.vectors.provenance.read} was chosen.", *changes]
         ]
 
     @property

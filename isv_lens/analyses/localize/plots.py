@@ -8,12 +8,17 @@ import plotly.graph_objects as go
 
 from isv_lens.core import theme
 from isv_lens.core.maps import map_cells
+from isv_lens.core.reflow import beside
 from isv_lens.core.sites import Shape, site_of
 from isv_lens.core.theme import Spec, plain
 
 # Green goes with the concept and purple against it, as for the AUC. Blue and orange stand for the two kinds of vector.
 _NEGATIVE, _POSITIVE = "#8A2D63", "#00654A"
 _SCALE = [[0, _NEGATIVE], [0.3, theme.PURPLE], [0.5, "#FFFFFF"], [0.7, "#5CC2A0"], [1, _POSITIVE]]
+_SCALES: dict[str, Spec] = {
+    "Effect": {"colorscale": _SCALE, "cmid": 0},
+    "AUC": {"colorscale": theme.AUC_SCALE["colorscale"], "cmin": 0, "cmax": 1},
+}
 _N_LARGEST, _N_HEADS = 12, 20
 _EFFECT = "Effect (nats)"
 _ESTIMATE = "attribution, an approximation"
@@ -35,33 +40,32 @@ def effects(frame: pd.DataFrame, shape: Shape, title: str, metric: str) -> go.Fi
     layout = theme.panels([part.axes for part in parts], [part.title for part in parts], 2, 280, gap=0.21)
     traces, guides, grounds = [], [], []
     for i, part in enumerate(parts):
-        right, (low, high) = (layout[theme.numbered(axis, i)]["domain"] for axis in ("xaxis", "yaxis"))
-        place = {"x": right[1] + 0.005, "y": (low + high) / 2, "len": high - low}
         if part.zero:
             guides.append(theme.guide(i, *part.zero))
         else:
-            part.traces[0] |= theme.colour_bar(part.traces[0]["name"], **place)
+            scale = part.traces[0]["coloraxis"] = theme.numbered("coloraxis", i)
+            layout[scale] = _SCALES[part.traces[0]["name"]] | theme.colour_bar(
+                part.traces[0]["name"], **beside(layout, i)
+            )
             # Maps get a grey ground, so that a site that was not patched never looks like 0.
             grounds.append(theme.band(i, *part.axes[0]["range"]))
         traces += [{"hoverinfo": "text", **trace, **theme.on(i)} for trace in part.traces]
     layout |= {"shapes": guides + grounds, "showlegend": False, "hoverdistance": 3}
-    figure = theme.themed(title, metric, traces, layout)
     if not frame["exact"].all():
-        mixed = f"Dotted cells and filled markers: exact. All others: {_ESTIMATE}."
-        figure.layout.title.subtitle.text += "<br>" + (mixed if frame["exact"].any() else f"All by {_ESTIMATE}.")
-        figure.layout.margin.t += 15
-    return figure
+        mixed = f" Dotted cells and filled markers: exact. All others: {_ESTIMATE}."
+        metric += mixed if frame["exact"].any() else f" All by {_ESTIMATE}."
+    return theme.themed(title, metric, traces, layout)
 
 
 def _read(frame: pd.DataFrame, shape: Shape) -> _Panel:
     title, hover = "Where it can be read", [f"{site_of(row).title}<br>AUC {row.auc:.3f}" for row in frame.itertuples()]
     frame, across = frame.assign(hover=hover), _counted("Layer", shape.n_layers)
     if _are_heads(frame):
-        cells = map_cells(frame["layer"], frame["head"], shape[:2], frame["auc"], hover) | theme.AUC_SCALE
+        cells = map_cells(frame["layer"], frame["head"], shape[:2], frame["auc"], hover)
         return _Panel(title, (across, _counted("Head", shape.n_heads)), [cells | {"name": "AUC"}])
     frame = frame.sort_values("layer")
     line = {"x": frame["layer"], "y": frame["auc"], "hovertext": frame["hover"], "line": {"color": theme.GREEN}}
-    up = {"title": "AUC", "range": [min(0.5, frame["auc"].min()) - 0.02, 1.02]}
+    up = {"title": "AUC", "range": [max(0, min(0.5, frame["auc"].min()) - 0.02), 1]}
     return _Panel(title, (across | {"minor": {}}, up), [line | {"mode": "lines+markers"}], ("y", 0.5))
 
 
@@ -90,7 +94,7 @@ def _control(frame: pd.DataFrame, shape: Shape) -> _Panel:
         y, down = frame["head"], _counted("Head", shape.n_heads)
     size = [round(max(axis["range"]) + 0.5) for axis in (across, down)]
     cells = map_cells(x, y, size, frame["effect"], frame["hover"])
-    traces = [cells | {"colorscale": _SCALE, "zmid": 0, "name": "Effect"}]
+    traces = [cells | {"name": "Effect"}]
     if not (exact := frame["exact"].to_numpy()).all():
         traces.append(theme.dots(x[exact], y[exact]))
     return _Panel(title, (across, down), traces)
@@ -98,7 +102,7 @@ def _control(frame: pd.DataFrame, shape: Shape) -> _Panel:
 
 def _both(frame: pd.DataFrame) -> _Panel:
     points = {"x": frame["auc"], "y": frame["effect"], "hovertext": frame["hover"], **_markers(frame)}
-    return _Panel("Reading against control", ({"title": "AUC"}, {"title": _EFFECT}), [points], ("y", 0))
+    return _Panel("Reading against control", (theme.auc_axis(), {"title": _EFFECT}), [points], ("y", 0))
 
 
 def _largest(frame: pd.DataFrame) -> _Panel:

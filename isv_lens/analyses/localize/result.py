@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _N_SHOWN = 20
+_TERMS = {
+    "patching": "copying one activation from the run on a clean text into the run on a corrupted one. "
+    "Its effect is how far the model then moves back towards the clean answer",
+    "metric": "how strongly the model favours the clean text's answer, in nats",
+    "recovered": "the effect, as a share of the gap between the two runs",
+}
 _PLACE = ["site", "layer", "head", "position"]
 
 
@@ -64,9 +70,10 @@ class Localization(Result):
 
     name, kind, title = "localize", "a localisation", "Patching"
     about = (
-        "A site's effect is how far the model moves towards the clean run's answer, once that site has the clean "
-        "run's activation. For a concept, the two runs have seen earlier questions answered on opposite sides."
+        "The model runs on a clean text, and on a corrupted one that leads to another answer. For a concept, the two "
+        "texts show earlier questions answered on opposite sides."
     )
+    terms = _TERMS
 
     table: pd.DataFrame  # a row for each site and position, in the order measured
     gap: Gap

@@ -1,6 +1,7 @@
 """One vector's score against alpha, and the statistics of Def. 4.1 over its non-degraded alphas."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,6 +29,11 @@ class Curve:
     @cached_property
     def scores(self) -> Float[np.ndarray, " alpha"]:
         return np.ma.masked_invalid(self.values).mean(1).filled(np.nan)
+
+    def band(self, stems: Sequence[str]) -> tuple[Float[np.ndarray, " alpha"], Float[np.ndarray, " alpha"]]:
+        """Around each score, the 95% interval of its change from alpha 0, paired by question."""
+        change, low, high = stats.mean_interval((self.values - self.values[self.alphas == 0]).T, stems)
+        return self.scores + low - change, self.scores + high - change
 
     @cached_property
     def kept(self) -> Bool[np.ndarray, " alpha"]:

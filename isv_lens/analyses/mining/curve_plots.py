@@ -9,13 +9,14 @@ import plotly.graph_objects as go
 
 from isv_lens.analyses.mining.plots import KINDS, name_of
 from isv_lens.analyses.mining.result import with_effect
-from isv_lens.core.theme import INK, NEUTRAL, Spec, band, cross, guide, nothing, on, panels, plain, themed
+from isv_lens.core.theme import INK, NEUTRAL, Spec, band, cross, faint, guide, nothing, on, panels, plain, themed
 
-_SUBTITLE = "Grey: the head's vector is degraded on validation. Crosses (+ on test): degraded scores, not counted."
+_SUBTITLE = "Grey: strengths that degrade the model on validation. Crosses (+ on test) mark scores that do not count."
+_BAND = " Band: the 95% interval of the change from alpha 0, on validation."
 _LINES = {
     ("validation", "mu"): ("validation", "solid", "circle"),
     ("test", "mu"): ("test", "dash", "diamond-open"),
-    ("validation", "random"): ("a random direction, on validation", "dot", "circle-open"),
+    ("validation", "random"): ("a random direction", "dot", "circle-open"),
 }
 
 
@@ -30,9 +31,9 @@ def one_sweep(curves: pd.DataFrame, head: pd.DataFrame, scorer_name: str) -> go.
 
 def many_sweeps(curves: pd.DataFrame, heads: pd.DataFrame, scorer_name: str) -> go.Figure:
     """A panel for each of `heads`: ISVs, then RSVs, the strongest first."""
-    title = "The selected heads: score against steering strength"
+    title = "The selected vectors: score against steering strength"
     if heads.empty:
-        return nothing(title, "No head is an ISV or an RSV, so none was selected.")
+        return nothing(title, "No vector is an ISV or an RSV, so none was selected.")
     rows = list(with_effect(heads).sort_values(["kind", "effect"], ascending=[True, False]).itertuples())
     titles = [f"<b>{name_of(row)}</b><br>{_numbers(row)}" for row in rows]
     return _figure(title, [(row, _near(_points_of(curves, row))) for row in rows], titles, scorer_name)
@@ -51,9 +52,11 @@ def _figure(title: str, views: Sequence[tuple[Any, pd.DataFrame]], titles: Seque
         if style[0] in drawn
     ]
     score = f"Score ({plain(scorer)})"
-    axes = [({"title": "Steering strength alpha"}, {"title": None if i % 3 else score}) for i in range(len(views))]
-    layout = panels(axes, titles, columns=3, height=190 if len(views) > 3 else 240, gap=0.07)
-    return themed(title, _SUBTITLE, traces, layout | {"shapes": shapes})
+    axes = [({"title": "Steering strength alpha"}, {"title": score}) for _ in views]
+    layout = panels(axes, titles, columns=3, height=190 if len(views) > 3 else 240)
+    return themed(
+        title, _SUBTITLE + _BAND * any("fill" in trace for trace in traces), traces, layout | {"shapes": shapes}
+    )
 
 
 def _lines(points: pd.DataFrame, colour: str) -> list[Spec]:
@@ -65,8 +68,20 @@ def _lines(points: pd.DataFrame, colour: str) -> list[Spec]:
         trace = {"x": rows["alpha"], "y": rows["score"], "name": name, "hovertemplate": hover, "showlegend": False}
         trace |= _style(shade, *_LINES[split, direction])
         marker = cross(shade) | ({"symbol": "cross-thin"} if split == "test" else {})
+        if (split, direction, degraded) == (
+            "validation",
+            "mu",
+            False,
+        ) and "band_low" in rows:  # older results have none
+            traces.append(_error_band(rows.dropna(subset=["band_low", "band_high"]), shade, name))
         traces.append(trace | {"mode": "markers", "marker": marker} if degraded else trace)
     return traces
+
+
+def _error_band(rows: pd.DataFrame, colour: str, group: str) -> Spec:
+    outline = {"x": [*rows["alpha"], *rows["alpha"][::-1]], "y": [*rows["band_low"], *rows["band_high"][::-1]]}
+    style = {"mode": "none", "fill": "toself", "fillcolor": faint(colour, 0.2), "hoverinfo": "skip"}
+    return outline | style | {"showlegend": False, "legendgroup": group}
 
 
 def _style(colour: str, name: str, dash: str, symbol: str) -> Spec:

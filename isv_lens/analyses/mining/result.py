@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 
 from isv_lens.analyses.mining.config import MiningOptions
 from isv_lens.core import stats
-from isv_lens.core.display import Column, Samples, Table, count, estimate, share, site_column
+from isv_lens.core.display import Column, Samples, Table, count, estimate, named, share, site_column
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.provenance import ModelInfo, Provenance
 from isv_lens.core.result import Result
@@ -24,21 +24,32 @@ if TYPE_CHECKING:
 _COLUMNS = [
     Column("kind", "kind", lambda row: row.kind + "*" * row.selected, "by the model's behaviour; * went on to test"),
     Column("auc", "auc", "{auc:.3f}"),
-    Column("s_mono", "s_mono", "{s_mono:+.2f}", "the rank correlation of score with alpha"),
-    Column("effect", "effect", "{effect:.3f}"),
+    Column("s_mono", "s_mono", "{s_mono:+.2f}", "monotonicity, the rank correlation of the score with alpha"),
+    Column("effect", "effect", "{effect:.3f}", "how far steering moves the score"),
     Column("control", "random", "{control:.3f}", "the effect of a random direction"),
     Column("share_up", "down / up", "{share_down:.0%} / {share_up:.0%}", "the questions whose score falls, and rises"),
     Column("alpha_max", "alphas", "{alpha_min:g} to {alpha_max:g}", "those that are not degraded"),
-    Column("n_questions", "rests on", "{n_alphas} x {n_questions}", "the alphas measured there, by the questions"),
+    Column(
+        "n_questions",
+        "rests on",
+        "{n_alphas} x {n_questions}",
+        "how many of those alphas were measured, and on how many questions",
+    ),
     Column("mined_spoof", "mined spoof", "{mined_spoof:+.3f}", "the spoof score over those alphas"),
 ]
+_TERMS = {
+    "ISV": "an inverted steering vector. The model's output shows less of the concept as more of it is added",
+    "RSV": "a regular steering vector. The output shows more of the concept",
+    "s_mono": "monotonicity, from -1 where the score falls steadily with alpha to +1 where it rises steadily",
+    "effect": "how far the score moves between negative and positive alphas",
+}
 _CHECK_COLUMNS = [
-    Column("population", "heads"),
+    Column("population", "vectors"),
     Column("n_isv", "ISVs"),
     Column("n_rsv", "RSVs"),
     Column("auc", "auc", "{auc:.2f}"),
     Column("auc_low", "95% interval", "[{auc_low:.2f}, {auc_high:.2f}]"),
-    Column("accuracy", "accuracy at 0", "{accuracy:.2f}"),
+    Column("accuracy", "sign is right", "{accuracy:.2f}"),
     Column("accuracy_low", "95% interval", "[{accuracy_low:.2f}, {accuracy_high:.2f}]"),
 ]
 
@@ -60,14 +71,15 @@ class MiningSettings(MiningOptions):
 class Mining(Result):
     """What `mine` returns."""
 
-    name, kind, title = "mine", "mining results", "Behaviour"
+    name, kind, title = "mine", "mining results", "Steering one vector at a time"
     about = (
-        "Each head is steered alone. Under an inverted steering vector (ISV) the model shows less of the concept as "
-        "alpha grows, and under a regular one (RSV) more."
+        "Each vector is added alone at many strengths, and the model's output is scored for the concept. This shows "
+        "which vectors really steer backwards, and so tests the spoof score."
     )
+    terms = _TERMS
 
     heads: pd.DataFrame  # a row for each head on validation, and for each selected head on test
-    curves: pd.DataFrame  # layer, head, split, direction (mu or random), alpha, score, degraded, n_questions
+    curves: pd.DataFrame  # layer, head, split, direction (mu or random), alpha, score, degraded, n_questions, band_*
     samples: pd.DataFrame  # the text on which the selected heads' ranges were checked
     min_effect: float  # the threshold that was used
     settings: MiningSettings
@@ -151,7 +163,7 @@ class Mining(Result):
             f"under {self.min_effect:.3f}, {source}."
         )
         if self.settings.race:
-            note += "\nrests on: alphas x questions. Heads got more only while in doubt; --no-race measures all."
+            note += "\nrests on: alphas x questions. Vectors got more only while in doubt; --no-race measures all."
         tables = [Table(heads.query("split == 'validation'"), columns, "On validation", note, per_site=True)]
         if self.validation["selected"].any():
             tables.append(Table(heads.query("split == 'test'"), columns, "The selected, on test"))
@@ -180,9 +192,10 @@ class Mining(Result):
         if heads["s_mono"].isna().all():
             yield from (f"Mining could measure no {noun}.", self.unmeasured)
             return
-        yield f"By the model's behaviour, {share(isv, len(heads), f'mined {noun}', 'steers', 'steer')} backwards."
+        backwards = share(isv, len(heads), f"mined {noun}", "steers", "steer")
+        yield f"By the model's behaviour, {backwards} backwards{named(heads[heads['kind'] == 'isv'], ': ')}."
         yield (
-            f"With the {self.settings.scorer['name']} scorer on validation: {count(isv, 'ISV')}, "
+            f"By the {self.settings.scorer['name']} score on validation: {count(isv, 'ISV')}, "
             f"{count(rsv, 'RSV')} and {len(heads) - isv - rsv} neither."
         )
         yield from filter(None, [self.unmeasured, *describe_gaps(self.gaps)])
@@ -191,7 +204,7 @@ class Mining(Result):
         retested = heads.merge(self.heads.query("split == 'test'"), on=["layer", "head"])
         if len(retested):
             kept = (retested["kind_x"] == retested["kind_y"]).sum()
-            yield f"On test, {kept} of the {len(retested)} selected had the same kind again."
+            yield f"On test, {kept} of the {len(retested)} selected as the strongest had the same kind again."
         check = next(self.check().itertuples())
         if not math.isnan(check.auc):
             yield (
@@ -200,7 +213,7 @@ class Mining(Result):
                 f"{estimate(check.accuracy, check.accuracy_low, check.accuracy_high, '.0%')}."
             )
             if self.settings.extremes:
-                yield "Only heads with extreme spoof scores were swept, which flatters these figures."
+                yield "Only vectors with extreme spoof scores were swept, which flatters these figures."
 
     @property
     def _classified(self) -> pd.DataFrame:

@@ -35,8 +35,10 @@ def points(race: Race) -> Iterator[dict[str, Any]]:
     for direction, sweeps in (("mu", race.heads), ("random", race.controls)):
         for head, sweep in sweeps.items():
             curve, line = sweep.curve, {**head.columns, "split": race.split, "direction": direction}
-            for alpha, score, kept in zip(curve.alphas, curve.scores, curve.kept, strict=True):
-                yield line | {"alpha": alpha, "score": score, "degraded": not kept, "n_questions": curve.n_questions}
+            lows, highs = curve.band([row.stem for row in sweep.evaluator.task.rows])
+            for alpha, score, kept, low, high in zip(curve.alphas, curve.scores, curve.kept, lows, highs, strict=True):
+                point = {"alpha": alpha, "score": score, "degraded": not kept, "n_questions": curve.n_questions}
+                yield line | point | {"band_low": low, "band_high": high}
 
 
 def _spoof_scores(race: Race) -> dict[Site, float]:

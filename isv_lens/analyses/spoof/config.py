@@ -25,6 +25,8 @@ class OnHeads(Fit, HeadChoice, Thresholds, Questions):
             job.loader.grid(self.site).heads(as_heads(self.heads, self.site))
         super().check(job)
         check_questions(questions(self.validation(job), self.setting))
+        if self.min_auc is not None:  # for the report's count of the sites that detect the concept
+            job.note("thresholds", {"min_auc": self.min_auc})
 
     def thresholds(self, job: "Job") -> dict[str, float]:
         return self.aucs(job.concept, self.setting, job.loader.name)

@@ -39,11 +39,12 @@ def spoof_map(frame: pd.DataFrame, shape: Shape, concept: str) -> go.Figure:
         "mode": "markers",
         "marker": theme.cross(),
         "text": [site_of(row).title for row in undefined.itertuples()],
-        "hovertemplate": "%{text}: undefined, no downstream head<extra></extra>",
+        "hovertemplate": "%{text}: undefined, no later head detects the concept<extra></extra>",
     }
-    subtitle = (
-        "Blue: inverted. Orange: regular. ±: reverses near alpha 0. ?: uncertain. Cross: undefined. Grey: no score."
-    )
+    subtitle = "Blue: inverted. Orange: regular. Grey: not scored."
+    keys = {"reverses": " ±: weak steering has the other sign.", "uncertain": " ?: the sign is uncertain."}
+    keys["undefined"] = " Cross: no later head detects the concept, so there is no score."
+    subtitle += "".join(key for verdict, key in keys.items() if (frame["verdict"] == verdict).any())
     return theme.themed(f"Spoof scores for {concept}{limit}", subtitle, [cells, crosses], map_layout(shape[:2]))
 
 
@@ -51,8 +52,8 @@ def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:
     """`frame` has a row for each downstream head and alpha, with layer, head, auc, gamma, alpha and kappa."""
     mean = frame.groupby("alpha")["kappa"].mean()
     n_heads = len(frame) // len(mean)
-    traces = _side("Γ &lt; 0", theme.INVERTED, frame[frame["gamma"] < 0], len(mean), n_heads)
-    traces += _side("Γ ≥ 0", theme.REGULAR, frame[frame["gamma"] >= 0], len(mean), n_heads)
+    traces = _side("falls", theme.INVERTED, frame[frame["gamma"] < 0], len(mean), n_heads)
+    traces += _side("rises", theme.REGULAR, frame[frame["gamma"] >= 0], len(mean), n_heads)
     traces.append(
         {
             "x": mean.index,
@@ -64,12 +65,11 @@ def response_figure(frame: pd.DataFrame, title: str) -> go.Figure:
         }
     )
     axes = [
-        ({"title": "Steering strength alpha"}, {"title": "Inner-product response κ"}),
-        ({"title": "AUC of the downstream head"}, {"title": "Representation response Γ", "rangemode": "tozero"}),
+        ({"title": "Steering strength alpha"}, {"title": "Response κ of a later head"}),
+        (theme.auc_axis("AUC of the later head"), {"title": "Slope Γ of its response", "rangemode": "tozero"}),
     ]
-    subtitle = (
-        f"A line and a point for each downstream head ({n_heads}). Γ is a line's slope, and the score their mean."
-    )
+    subtitle = f"A line and a point for each of the {n_heads} later heads that detect the concept. "
+    subtitle += "κ is how much more of it such a head reads. The spoof score is the mean slope."
     if "n_questions" in frame and (least := frame["n_questions"].min()) < frame["n_questions"].max():
         subtitle += f" Points are estimates, from {least} questions or more."
     layout = theme.panels(axes) | {"shapes": [theme.guide(0, "y", 0), theme.guide(1, "y", 0)]}
@@ -87,7 +87,7 @@ def _side(name: str, colour: str, rows: pd.DataFrame, n_alphas: int, n_heads: in
         "text": np.repeat(labels, n_alphas + 1),
         "mode": "lines",
         # Each line is faint, and not the trace, so that a crowd of them is darker than a few.
-        "line": {"color": _faint(colour, max(0.12, min(0.7, 4 / n_heads**0.5))), "width": 1},
+        "line": {"color": theme.faint(colour, max(0.12, min(0.7, 4 / n_heads**0.5))), "width": 1},
         "hovertemplate": "Head %{text}<br>alpha %{x:.3g}<br>κ %{y:.3g}<extra></extra>",
         "showlegend": False,
     }
@@ -101,10 +101,6 @@ def _side(name: str, colour: str, rows: pd.DataFrame, n_alphas: int, n_heads: in
         **theme.on(1),
     }
     return [trace | {"name": f"{name} ({len(heads)})", "legendgroup": name} for trace in (curves, points)]
-
-
-def _faint(colour: str, opacity: float) -> str:
-    return "rgba({}, {}, {}, {:.2f})".format(*bytes.fromhex(colour[1:]), opacity)
 
 
 def _with_gaps(values: np.ndarray, length: int) -> np.ndarray:

@@ -20,7 +20,7 @@ from isv_lens.analyses.spoof.head_response import (
 )
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import storage
-from isv_lens.core.display import Column, Table, estimate, share, site_column
+from isv_lens.core.display import Column, Table, estimate, named, share, site_column
 from isv_lens.core.errors import InputError, MismatchError
 from isv_lens.core.provenance import ModelInfo, Provenance, Record
 from isv_lens.core.result import Result
@@ -32,7 +32,11 @@ if TYPE_CHECKING:
 
 _NUMBERS = ("auc", "spoof", "ci_low", "ci_high", "stability", *NEAR_ZERO, *BEHAVIOUR)
 _FACTS = ("head", "method", "n_left_out", "n_steered", "n_passes")
-_MOST_NAMED = 12
+_TERMS = {
+    "behaviour": "whether weak steering makes the model prefer the given answers with the concept, or those without",
+    "uncertain": "the score's 95% interval includes 0, so its sign is not known",
+    "undefined": "no later head detects the concept, so there is nothing to score",
+}
 
 
 class ScoreSettings(Record):
@@ -53,7 +57,10 @@ class SpoofScores(Result):
     """What `spoof_scores` returns. `scores[12, 3]` is one head's response."""
 
     name, kind, title = "spoof", "spoof scores", "Spoof scores"
-    about = "A head's spoof score says how steering it moves later heads along their own vectors."
+    about = (
+        "A vector's spoof score says whether adding it makes later attention heads read more or less of the concept."
+    )
+    terms = _TERMS
 
     responses: tuple[HeadResponse, ...]
     shape: Shape
@@ -114,21 +121,26 @@ class SpoofScores(Result):
             return {}
         response = self[site]
         if response.curves:
-            note = f"{response.agreement:.0%} of its {len(response.downstream)} downstream heads have the score's sign."
+            note = f"{response.agreement:.0%} of these {len(response.downstream)} later heads have the score's sign."
             if (counts := response.curves.n_questions).min() < self.settings.n_questions:
                 counts = counts[response.curves.alphas != 0]
                 span = " to ".join(map(str, dict.fromkeys((counts.min(), counts.max()))))
                 note += f" Each point is estimated from {span} of the {self.settings.n_questions} questions."
             return {"response": response.plot(), "note": note}
-        why = "This method gives no response curves." if response.downstream else "No later head is discriminative."
+        why = "This method gives no response curves." if response.downstream else "No later head detects the concept."
         return {"note": f"{response.summary}. {why}"}
 
     def tables(self) -> list[Table]:
         frame, by_gradient = self.to_frame(), self.settings.method == "gradient"
         rough = self.settings.method == "sign"
-        near_zero = Column("near_zero", "near zero", "{near_zero:+.3f}", "the same slope at small alpha")
+        near_zero = Column("near_zero", "near zero", "{near_zero:+.3f}", "the spoof score under very weak steering")
         behaviour = [
-            Column("behaviour", "behaviour", "{behaviour:+.3f}", "the slope of the answers' likelihood margin"),
+            Column(
+                "behaviour",
+                "behaviour",
+                "{behaviour:+.3f}",
+                "how fast the model's preference for answers with the concept grows with alpha",
+            ),
             Column("behaviour_high", "its interval", "[{behaviour_low:+.3f}, {behaviour_high:+.3f}]"),
         ]
         columns = [
@@ -137,15 +149,20 @@ class SpoofScores(Result):
             Column("spoof", "gradient" if by_gradient else "rough spoof" if rough else "spoof", "{spoof:+.3f}"),
             Column("ci_high", "95% interval", "[{ci_low:+.3f}, {ci_high:+.3f}]"),
             *[near_zero] * bool(frame["near_zero"].notna().any() and not by_gradient),
-            Column("verdict", "verdict", meaning="uncertain if the interval includes 0"),
+            Column("verdict", "verdict", meaning="the score's sign, or uncertain if its interval includes 0"),
             *behaviour * bool(frame["behaviour"].notna().any()),
-            Column("stability", "stability", "{stability:.2f}", "the share of refitted vectors with that sign"),
+            Column(
+                "stability",
+                "stability",
+                "{stability:.2f}",
+                "how often the sign survives fitting the vector again on resampled training rows",
+            ),
         ]
-        notes = ["undefined: no later head is discriminative."] * bool((frame["verdict"] == "undefined").any())
+        notes = ["undefined: no later head detects the concept."] * bool((frame["verdict"] == "undefined").any())
         notes += [f"{SMALL_ALPHA}, not the paper's slope over a range of alphas."] * by_gradient
         notes += [f"{CAVEATS['sign']}. The fast method settles it."] * rough
         if left_out := frame["n_left_out"].max():
-            notes.append(f"Downstream heads that vary only by rounding were left out: at most {left_out} for a score.")
+            notes.append(f"Later heads that vary only by rounding were left out: at most {left_out} for a score.")
         return [Table(frame, columns, note="\n".join(notes), per_site=True)]
 
     def findings(self) -> list[list[str]]:
@@ -157,8 +174,7 @@ class SpoofScores(Result):
         if set(verdicts.index) == {"undefined"}:
             yield f"No {self.shape.noun} could be scored: no later head detects the concept."
             return
-        named = f": {_names(inverted)}" if len(inverted) else ""
-        yield f"{share(len(inverted), len(frame), self.shape.noun, 'is', 'are')} inverted{named}."
+        yield f"{share(len(inverted), len(frame), self.shape.noun, 'is', 'are')} inverted{named(inverted, ': ')}."
         yield "Steering along an inverted vector makes later heads read less of the concept, not more."
         yield from _behaviour(inverted)
         for row in inverted.head(int(self.settings.method != "sign")).itertuples():  # rough sizes give no ranking
@@ -170,19 +186,22 @@ class SpoofScores(Result):
                 + "."
             )
         if len(unstable := inverted[inverted["stability"] < STABLE]):
-            yield f"For {_names(unstable)}, under {STABLE:.0%} of refits on resampled train rows gave this sign."
+            yield (
+                f"The sign is in doubt for {named(unstable)}: with the vector fitted again on resampled training "
+                f"rows, it came back under {STABLE:.0%} of the time."
+            )
         others = ("regular", "reverses", "uncertain", "undefined")
         if rest := [f"{verdicts[name]} {name.replace('reverses', 'reversing')}" for name in others if name in verdicts]:
             yield f"{'The rest' if len(inverted) else 'Verdicts'}: {', '.join(rest)}."
         if self.settings.method == "gradient":
             yield "These are gradient scores: the small-alpha limit, which can differ in sign from the paper's slope."
         if self.settings.method == "sign":
-            yield "Only the signs are settled: each head was steered on just enough questions for that."
+            yield f"Only the signs are settled: each {self.shape.noun} was steered on just enough questions for that."
 
     def _reversal(self, frame: pd.DataFrame) -> Iterator[str]:
         if not len(rows := frame[frame["verdict"] == "reverses"]):
             return
-        yield f"{share(len(rows), len(frame), self.shape.noun, 'reverses', 'reverse')}: {_names(rows)}."
+        yield f"{share(len(rows), len(frame), self.shape.noun, 'reverses', 'reverse')}: {named(rows)}."
         yield (
             "Weak steering moves later heads one way and strong steering the other, so neither inverted nor regular "
             "holds at every strength."
@@ -235,13 +254,6 @@ def _behaviour(inverted: pd.DataFrame) -> Iterator[str]:
             (0, "Behaviour leaves {} open: the interval includes 0."),
         ):
             if (signs == sign).any():
-                yield sentence.format(_names(inverted[signs == sign]))
+                yield sentence.format(named(inverted[signs == sign]))
     elif len(inverted):
         yield "Behaviour was not measured: that takes questions with a positive and a negative answer."
-
-
-def _names(rows: pd.DataFrame) -> str:
-    names = [str(site_of(row)) for row in rows.itertuples()]
-    if len(names) > _MOST_NAMED:
-        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -9,7 +9,7 @@ import pandas as pd
 
 from isv_lens.analyses.spoof.result import ScoreSettings
 from isv_lens.analyses.steering.config import Goal
-from isv_lens.core.display import Column, Samples, Table, count, estimate
+from isv_lens.core.display import Column, Samples, Table, count, estimate, listed
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.provenance import ModelInfo, Provenance, Record
 from isv_lens.core.result import Result
@@ -32,6 +32,12 @@ NAMES = {
     "optimised": "Optimised",
     "random-flip": "Random flips",
 }
+TERMS = {
+    "ITI": "inference-time intervention, which adds the k vectors that detect the concept best",
+    "ITI-RRF": "ITI, but with the vectors whose spoof score is negative flipped to point the other way",
+    "limits": "the most damage allowed, in lost capability and in degraded answers. A steering has kept to them, "
+    "is in doubt (over one by less than the sampling error), or has failed",
+}
 TOO_FEW_KNOWN = f"the unsteered model knows under {LEAST_KNOWN} answers in that half. Give a longer or easier --quiz."
 OVER = ("failed", "in doubt")  # of the column `limits`
 _Figure = Literal["comparison", "grid"]
@@ -43,8 +49,8 @@ _COLUMNS = [
     Column("flipped", "flipped", lambda row: str(row.flipped) if row.k else "-"),
     Column("score", "score", "{score:.3f}"),
     Column("ci_low", "95% interval", "[{ci_low:.3f}, {ci_high:.3f}]"),
-    Column("gain", "gain", "{gain:+.3f}"),
-    Column("gain_low", "95% interval", "[{gain_low:+.3f}, {gain_high:+.3f}]"),
+    Column("gain", "gain", lambda row: f"{row.gain:+.3f}" if row.k else "-"),
+    Column("gain_low", "95% interval", lambda row: f"[{row.gain_low:+.3f}, {row.gain_high:+.3f}]" if row.k else "-"),
     Column("degraded", "degraded", "{degraded:.0%}"),
     Column("capability", "capability", "{capability:.0%}"),
     Column("drift", "drift", "{drift:.3f}"),
@@ -90,6 +96,13 @@ class ItiSettings(SearchSettings):
     optimise: str | None = None
 
 
+def damage(row: Any) -> str:
+    """What was measured of it, to stand beside the row's score."""
+    layouts = {"degraded": "{:.0%} degraded", "capability": "capability {:.0%}", "drift": "drift {:.3f}"}
+    values = {name: getattr(row, name, math.nan) for name in layouts}
+    return ", ".join(layouts[name].format(x) for name, x in values.items() if not math.isnan(x)) or "not measured"
+
+
 def chosen_bundle(bundles: dict[str, Bundle], method: str, goal: str) -> Bundle:
     check_option("goal", goal, Goal)
     if method == "prompt" or method in get_args(Goal):
@@ -106,8 +119,12 @@ def chosen_bundle(bundles: dict[str, Bundle], method: str, goal: str) -> Bundle:
 class ItiSearch(Result):
     """What `search_iti` returns."""
 
-    name, kind, title = "iti", "an ITI search", "Steering"
-    about = "ITI steers the top k heads together. ITI-RRF first flips those with a negative spoof score."
+    name, kind, title = "iti", "an ITI search", "ITI against ITI-RRF"
+    about = (
+        "Each method chose how many vectors to add (k) and how strongly (alpha) on validation, and was then measured "
+        "on test. Random flips are a control: as many of ITI-RRF's vectors are flipped, but chosen at random."
+    )
+    terms = TERMS
 
     table: pd.DataFrame  # a row for each method and goal, on test
     grid: pd.DataFrame  # each cell that was tried on validation
@@ -135,7 +152,7 @@ class ItiSearch(Result):
 
         check_option("The figure", which, _Figure)
         draw, frame = (search_grid, self.grid) if which == "grid" else (comparison, self.table)
-        return draw(frame, self.settings.scorer["name"], self.by_gradient)
+        return draw(frame, self.settings.scorer["name"], noun_of(self.provenance.site), self.by_gradient)
 
     def figures(self) -> dict[str, "Figure"]:
         return {"iti": self.plot(), "iti-grid": self.plot("grid")}
@@ -144,7 +161,7 @@ class ItiSearch(Result):
         return self.bundles
 
     def tables(self) -> list[Table]:
-        note = "gain: over ITI, towards the goal, paired by question. drift: KL on unrelated prompts, in nats a token."
+        note = "gain: how much further than ITI a method moves the score towards the goal, question by question."
         if self.settings.n_known:
             note += f"\ncapability: of {self.settings.n_known} right answers to unrelated questions, those that remain."
         return [Table(self.table, [column for column in _COLUMNS if column.name in self.table], "On test", note)]
@@ -168,27 +185,35 @@ class ItiSearch(Result):
         rows: dict[str, Any] = {row.method: row for row in self.table[self.table["goal"] == goal].itertuples()}
         base, plain, rrf = rows["baseline"], rows["iti"], rows["iti-rrf"]
         if not (plain.k or rrf.k):
-            yield f"No setting of ITI or ITI-RRF could {goal} the concept without too much damage."
+            yield f"Nothing was steered to {goal} the concept: every setting of ITI and ITI-RRF did too much damage."
             if not math.isnan(most := self.grid.query("goal == @goal").get("capability", pd.Series()).max()):
                 yield f"On validation, the mildest kept {most:.0%} of the model's right answers to unrelated questions."
             yield "Try smaller alphas, with --replace."
             return
-        yield f"To {goal} the concept, ITI-RRF {_verdict(rrf, base.score)}."
+        # Older results have no limits on test, so their headline must name the damage itself.
+        is_harmful = rrf.k and "limits" not in self.table and rrf.degraded - base.degraded > self.settings.max_degraded
+        but = f", and {rrf.degraded:.0%} of its answers are degraded" if is_harmful else ""
+        yield f"To {goal} the concept, ITI-RRF {_verdict(rrf, base.score, bool(plain.k))}{but}."
+        steered = [row for row in (plain, rrf) if row.k]
+        scores = [f"{base.score:.3f} unsteered", *(f"{row.score:.3f} with {NAMES[row.method]}" for row in steered)]
+        gain = f": a gain towards the goal of {estimate(rrf.gain, rrf.gain_low, rrf.gain_high, '+.3f')}"
         yield (
-            f"On {self.settings.n_test} test questions the {self.settings.scorer['name']} score is {base.score:.3f} "
-            f"unsteered, {plain.score:.3f} with ITI and {rrf.score:.3f} with ITI-RRF: a gain towards the goal of "
-            f"{estimate(rrf.gain, rrf.gain_low, rrf.gain_high, '+.3f')}."
+            f"On {self.settings.n_test} test questions the {self.settings.scorer['name']} score is "
+            f"{listed(scores)}{gain * bool(rrf.k)}."
         )
+        yield from (f"Damage with {NAMES[row.method]}: {damage(row)}." for row in steered)
+        if base.degraded > 0:
+            yield f"Unsteered, {base.degraded:.0%} of answers are degraded."
         if rrf.k and not rrf.flipped:
-            yield "ITI-RRF flips none of its heads."
+            yield "ITI-RRF flips none of its vectors."
         elif rrf.k:
             control = rows.get("random-flip")
             beside = f"; as many flips at random give {control.score:.3f}" if control else ""
             yield f"ITI-RRF flips {rrf.flipped} of its {count(rrf.k, noun_of(self.provenance.site))}{beside}."
         if (learned := rows.get("optimised")) and learned.k:
-            yield f"Optimising its {self.settings.optimise} on train gives {learned.score:.3f}."
+            yield f"Optimising its {self.settings.optimise} on train gives {learned.score:.3f} ({damage(learned)})."
         for name in (name for name, row in (("ITI", plain), ("ITI-RRF", rrf)) if not row.k):
-            yield f"Every setting of {name} did too much damage, so its score is the unsteered one."
+            yield f"Every setting of {name} did too much damage, so nothing was steered with it."
         if "limits" in self.table:
             yield from self._damage([row for row in rows.values() if row.k and row.limits])
         if missing := sum(row.missing for row in rows.values()):
@@ -208,15 +233,21 @@ class ItiSearch(Result):
         return f"ItiSearch({self.provenance.concept}, {self.settings.scorer['name']}; {'; '.join(parts)})"
 
 
-def _verdict(rrf: Any, unsteered: float) -> str:
+def _verdict(rrf: Any, unsteered: float, has_rival: bool) -> str:
     """A win needs a steering that keeps to the limits, and that moves the score towards the goal."""
     if not rrf.k:
         return "has no usable setting"
     if (limits := getattr(rrf, "limits", "kept")) in OVER:
-        return "broke the limits on damage" if limits == "failed" else "is over the limits on damage, within the error"
+        return (
+            "broke the limits on damage"
+            if limits == "failed"
+            else "is over the limits on damage, though by less than the sampling error"
+        )
     if (rrf.score - unsteered) * rrf.alpha <= 0:
         return "does no better than no steering"
     if getattr(rrf, "effect_low", 1) <= 0:
         return "is not clearly better than no steering"
+    if not has_rival:
+        return "is better than no steering"
     lead = "better than" if rrf.gain_low > 0 else "worse than" if rrf.gain_high < 0 else "not clearly different from"
     return f"is {lead} ITI"

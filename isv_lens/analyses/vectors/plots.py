@@ -15,7 +15,7 @@ def auc_map(frame: pd.DataFrame, concept: str) -> go.Figure:
     hover = [f"{site_of(row).title}<br>AUC {row.auc:.3f}" for row in frame.itertuples()]
     cells = map_cells(frame["layer"], frame["head"], size, frame["auc"], hover) | AUC_SCALE | colour_bar("AUC")
     noun = noun_of(site_of(next(frame.itertuples())).kind)
-    subtitle = f"The AUC of the projection on each {noun}'s own vector, on validation. White is chance."
+    subtitle = f"The AUC of each {noun}'s activation along its own vector, on validation. White is chance."
     return themed(f"How well each {noun} detects {concept}", subtitle, [cells], map_layout(size))
 
 
@@ -26,6 +26,8 @@ def projections(frame: pd.DataFrame, title: str) -> go.Figure:
         ("negative", PURPLE): frame["projection"][~frame["positive"]].to_numpy(),
     }
     traces = bars(sides)
-    layout = panels([({"title": "Projection on μ"}, count_axis("Examples", traces))], height=170)
-    subtitle = "The inner product of each validation example with the head's own vector."
+    layout = panels([({"title": "Activation along the vector"}, count_axis("Examples", traces))], height=170)
+    subtitle = (
+        "Validation examples with the concept (positive) and without it. The less they overlap, the higher the AUC."
+    )
     return themed(title, subtitle, traces, layout | {"barmode": "overlay"})

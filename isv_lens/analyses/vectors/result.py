@@ -1,11 +1,11 @@
 """Every head's steering vector, and how well it detects the concept."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,7 @@ _TENSORS = ("mu", "projections", "positive", "refit_mu", "refit_auc", "seen")
 _READERS = "readers/"
 _PERFECT, _MANY_PERFECT = 0.9995, 0.05  # an AUC, and a share of the heads
 _N_SHOWN = 16
+_D_PRIME = "the gap between the positive and the negative examples, in standard deviations"
 
 
 def stem_hashes(stems: Iterable[str]) -> Int[Tensor, " stem"]:
@@ -41,7 +42,7 @@ class Vectors(Result):
     """What `fit_vectors` returns. Tensors are on the CPU, and follow the activations when they are used."""
 
     name, title, background = "vectors", "Detection", True
-    about = "A vector detects the concept if the projection on it tells positive examples from negative ones."
+    about = "A vector detects the concept if the activation along it tells positive examples from negative ones."
 
     mu: Float[Tensor, "layer head d_head"]  # Eq. 2, not normalised
     projections: Float[Tensor, "example layer head"]  # <r, mu> of each validation example
@@ -180,7 +181,11 @@ class Vectors(Result):
 
     def tables(self) -> list[Table]:
         best = pd.DataFrame(self.top(_N_SHOWN), columns=Site._fields).merge(self.to_frame())
-        columns = [site_column(self.shape.noun), Column("auc", "auc", "{auc:.3f}"), Column("d_prime", "d'")]
+        columns = [
+            site_column(self.shape.noun),
+            Column("auc", "auc", "{auc:.3f}"),
+            Column("d_prime", "d'", meaning=_D_PRIME),
+        ]
         return [Table(best, columns, per_site=True)]
 
     def findings(self) -> list[Iterator[str]]:
@@ -197,14 +202,21 @@ class Vectors(Result):
             "the AUC hardly ranks them. Vary the wording, or give more validation rows."
         ]
 
+    def in_run(self, record: Mapping[str, Any]) -> Self:
+        """With the AUC threshold that the run was last given. Older runs have it only in an analysis's settings."""
+        sections = [record.get("thresholds"), *record.values()]
+        given = [section["min_auc"] for section in sections if isinstance(section, dict) and "min_auc" in section]
+        least = next((auc for auc in given if isinstance(auc, float | int)), self.provenance.min_auc)
+        return replace(self, provenance=self.provenance.model_copy(update={"min_auc": least}))
+
     def _detection(self) -> Iterator[str]:
         (best,), source = self.top(1), self.provenance
         detecting = share(len(self.discriminative()), self.shape.n_sites, self.shape.noun, "detects", "detect")
         yield f"{detecting} the concept with an AUC of at least {source.min_auc:g}."
         if (tied := int((self.auc == self.auc[best]).sum())) > 1:
-            yield f"{tied} tie for the highest AUC, and are ranked by d'."
+            yield f"{tied} tie for the highest AUC, and are ranked by how far apart they put the two sides (d')."
         yield f"The best is {best.title.lower()}, with {self.auc[best]:.3f} on {len(self.positive)} held-out examples."
-        yield f"The vectors are {source.direction} directions from the {source.setting} setting, in {self.shape}."
+        yield f"The vectors are {source.direction} directions, fitted in the {source.setting} setting."
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         parts = {"": self} | ({_READERS: self.head_vectors} if self.head_vectors else {})
