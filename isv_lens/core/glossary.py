@@ -29,11 +29,12 @@ class Glossary:
         self._given: set[tuple[str, str]] = set()
 
     def new_in(self, text: str, own: Mapping[str, str]) -> dict[str, str]:
-        """The terms of `text` that have not been defined yet, in the order in which it uses them."""
+        """The terms of `text` that are not defined yet, in the order of use, and then those that their meanings use."""
         places = {
             entry: match.start()
             for entry in {**TERMS, **own}.items()
             if entry not in self._given and (match := re.search(rf"(?i)\b{re.escape(entry[0])}[rs]?(?![\w-])", text))
         }
         self._given.update(places)
-        return dict(sorted(places, key=places.__getitem__))
+        terms = dict(sorted(places, key=places.__getitem__))
+        return terms and terms | self.new_in(" ".join(terms.values()), own)

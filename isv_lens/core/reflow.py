@@ -16,7 +16,7 @@ NARROW, SIDE_BY_SIDE, WIDE = 340, 720, 940  # pixels. Below the second, panels s
 MARGIN = {"l": 65, "r": 25, "t": 85, "b": 55}
 PANEL_TITLE = "panel title"  # the name of such an annotation
 _SOFT_BREAK = " <br>"  # the space tells it from a break that the figure asked for
-_LETTER = 0.51  # the mean width of one, as a share of the font's size
+_LETTER = 0.5  # the mean width of one, as a share of the font's size
 _LINE = 17  # pixels
 
 
@@ -93,34 +93,36 @@ def _fit_panels(layout: Spec, width: float, stack: bool) -> None:
             x["dtick"] *= max(1, math.ceil(26 * abs(x["range"][1] - x["range"][0]) / x["dtick"] / room))
     if stack and n_panels:
         _stack(layout, ys, after)
+    for y in ys:
+        if label := y.get("title"):
+            label["text"] = wrapped(label.get("text", ""), _height(layout, y) + 60, 13)
     _grow(layout, "t", _LINE * (max(after[:1] if stack else after, default=0) - max(before, default=0)))
 
 
 def _stack(layout: Spec, ys: Sequence[Spec], title_lines: Sequence[int]) -> None:
-    margins = layout["margin"]["t"] + layout["margin"]["b"]
-    heights = [(layout["height"] - margins) * _extent(y) for y in ys]
     # A panel of named rows needs its height. Any other can be flatter, or a column of them would fill the page.
-    heights = [h if "tickvals" in y or "visible" in y else min(h, 190) for h, y in zip(heights, ys, strict=True)]
+    heights = [min(_height(layout, y), math.inf if "tickvals" in y or "visible" in y else 190) for y in ys]
     gaps = [0, *(70 + _LINE * lines for lines in title_lines[1:])]
     top = total = sum(heights) + sum(gaps)
     for i, (y, height, gap) in enumerate(zip(ys, heights, gaps, strict=True)):
         y["domain"], top = [max(0, top - gap - height) / total, (top - gap) / total], top - gap - height
         if bar := layout.get(numbered("coloraxis", i), {}).get("colorbar"):
             bar |= beside(layout, i)
-    layout["height"] = round(total + margins)
+    layout["height"] = round(total + layout["margin"]["t"] + layout["margin"]["b"])
 
 
 def _legend_rows(traces: Sequence[Spec], width: float) -> int:
-    """Once its entries need a second row, plotly gives each the width of the widest."""
     named = [trace for trace in traces if trace.get("showlegend", trace.get("type") != "heatmap") and "name" in trace]
-    widths = [_width(trace["name"], 13) + 45 for trace in named]
-    room = width - MARGIN["l"] - MARGIN["r"]
-    return 1 if sum(widths) <= room else math.ceil(len(widths) / max(1, room // max(widths)))
+    return max(1, math.ceil(sum(_width(trace["name"], 13) + 45 for trace in named) / (width - MARGIN["l"])))
 
 
 def _grow(layout: Spec, side: str, pixels: int) -> None:
     layout["margin"][side] += pixels
     layout["height"] += pixels
+
+
+def _height(layout: Spec, y: Spec) -> float:
+    return (layout["height"] - layout["margin"]["t"] - layout["margin"]["b"]) * _extent(y)
 
 
 def _extent(axis: Spec) -> float:

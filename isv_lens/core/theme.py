@@ -88,7 +88,7 @@ def themed(title: str, subtitle: str, traces: Sequence[Spec], layout: Spec) -> g
 def nothing(title: str, reason: str) -> go.Figure:
     """The figure of a result that has nothing to draw."""
     hidden = {"xaxis": {"visible": False}, "yaxis": {"visible": False}}
-    return themed(title, reason, [], hidden | {"height": 160, "margin": {"b": 0}})
+    return themed(title, reason, [], hidden | {"height": 125, "margin": {"b": 0}})
 
 
 def panels(

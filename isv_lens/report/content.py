@@ -32,6 +32,10 @@ class SiteTable(NamedTuple):
     rows: list[list[Cell]]
     notes: list[str]
 
+    @property
+    def meanings(self) -> dict[str, str]:
+        return {column.title: column.meaning for column in self.columns if column.meaning}
+
 
 class Section(NamedTuple):
     """What the page shows of a result, apart from its maps and its table of sites, which join those of the others."""
@@ -60,7 +64,7 @@ class Section(NamedTuple):
 
     def terms_of_findings(self, glossary: Glossary) -> dict[str, str]:
         labels = [str(note.text) for figure in self.opening.values() for note in figure.layout.annotations]
-        return glossary.new_in(" ".join([*chain(*self.findings), *labels]), self.result.terms)
+        return glossary.new_in(" ".join([self.title, *chain(*self.findings), *labels]), self.result.terms)
 
     def other_terms(self, glossary: Glossary) -> dict[str, str]:
         tables = (text for table in self.tables for text in (table.title, *table.header, table.note))

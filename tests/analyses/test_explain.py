@@ -52,7 +52,7 @@ def test_it_names_the_value_through_which_a_head_inverts(through_value):
 def test_it_names_the_mlp_through_which_a_head_inverts(tmp_path):
     explanation = explain_relay("mlp", tmp_path)
     assert_path(explanation, "mlp.1", "")
-    assert "cutting 1 path removes most or all of that: MLP 1." in explanation.findings()[0][0]
+    assert "cutting 1 path removes most or all of that: mlp.1." in explanation.findings()[0][0]
 
 
 @pytest.mark.parametrize(

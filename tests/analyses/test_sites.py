@@ -94,10 +94,10 @@ def test_layers_are_mined_stored_and_drawn(case, tmp_path):
     options = {"alphas": [-0.2, -0.1, 0.1, 0.2], "min_auc": 0, "downstream_auc": MIN_AUC, "min_effect": 0}
     found = isv.Mining.load(isv.mine(case.model, vectors, case.concept, [0, 2], **options).save(tmp_path / "m"))
     assert found.validation[["site", "layer"]].to_numpy().tolist() == [["resid", 0], ["resid", 2]]
-    assert found.plot(2).layout.title.text.count("Residual 2") == 1
+    assert found.plot(2).layout.title.text.count("resid.2") == 1
     scores = isv.RepresentationResponse(case.model, vectors, case.questions, MIN_AUC).spoof_scores("0,resid.1")
-    assert isv.SpoofScores.load(scores.save(tmp_path / "s"))[1].head.title == "Residual 1"
-    assert "Residual 1" in str(scores.plot().data[0].hovertext)
+    assert isv.SpoofScores.load(scores.save(tmp_path / "s"))[1].head.title == "resid.1"
+    assert "resid.1" in str(scores.plot().data[0].hovertext)
     bundle = isv.load_bundle(isv.iti(vectors, 2, 1.5).save(tmp_path / "b"))
     assert [name for name, _ in bundle] == [f"blocks.{site.layer}.hook_resid_post" for site in sorted(vectors.top(2))]
 

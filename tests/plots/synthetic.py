@@ -32,6 +32,7 @@ class Synthetic:
     method: str = "fast"
     ks: tuple[int, ...] = (2, 4)
     alphas: tuple[float, ...] = (0.5, 1, 2)
+    site: str = "head"
 
     @cached_property
     def model(self):
@@ -41,13 +42,14 @@ class Synthetic:
     def vectors(self):
         rng, positive = np.random.default_rng(0), np.arange(120) % 2 == 0
         gaps = 3 * rng.random(self.size) ** 2
-        gaps[-1, 1] = 5  # the best head has none downstream
+        gaps[-1, min(1, self.size[1] - 1)] = 5  # the best head has none downstream
         projections = rng.normal(size=(120, *self.size)) + positive[:, None, None] * gaps
         source = {"model": self.model, "concept": self.text, "data_hash": "d" * 32, "setting": "open-ended"}
         source |= {"read": "last", "template_args": {}, "seed": 0, "min_auc": 0.85, "downstream_auc": 0.85}
         mu = torch.from_numpy(rng.normal(size=(*self.size, 2))).float()
         tensors = mu, torch.from_numpy(projections), torch.from_numpy(positive), mu[None], mu[None, ..., 0]
-        return isv.Vectors(*tensors, Provenance(**source))
+        readers = None if self.site == "head" else Synthetic((self.size[0], 4), text=self.text).vectors
+        return isv.Vectors(*tensors, Provenance(**source, site=self.site), readers)
 
     @cached_property
     def scores(self):
@@ -58,7 +60,7 @@ class Synthetic:
                 gamma = (-1 if i % 3 == 1 else 1) * rng.uniform(0.02, 0.1) * rng.normal(1, 0.6, len(later))
                 alphas, spoof, width = np.linspace(-10, 10, 5), gamma.mean(), 1 if i == 4 else 0.001
                 kappa = np.outer(alphas, gamma) + np.outer(alphas**2, rng.normal(0, 0.001, len(later)))
-                auc = np.array([self.vectors.auc[one].item() for one in later])
+                auc = np.array([self.vectors.readers.auc[one].item() for one in later])
                 parts = alphas, kappa, gamma, auc, kappa, auc, auc, np.full(len(alphas), 64)
                 curves = None if self.method == "gradient" else Curves(*parts)
                 found = {"spoof": spoof, "ci_low": spoof - width, "ci_high": spoof + width, "curves": curves}
@@ -74,12 +76,13 @@ class Synthetic:
             slope, selected = (-1 if i % 3 == 1 else 1) * rng.uniform(0.005, 0.03) * (i != 5), i in (1, 2, 3, 4)
             for split, direction in [("validation", "mu"), ("validation", "random")] + [("test", "mu")] * selected:
                 values = 0.5 + 0.4 * np.tanh(ALPHAS * slope * (direction == "mu")) + rng.normal(0, 0.004, len(ALPHAS))
-                curve, key = Curve(ALPHAS, values[:, None], ~SOUND), {**one.head._asdict(), "split": split}
+                curve, key = Curve(ALPHAS, values[:, None], ~SOUND), {**one.head.columns, "split": split}
                 own = {"direction": direction, "alpha": ALPHAS, "score": values, "degraded": ~SOUND}
+                own |= {"band_low": values - abs(ALPHAS) / 200, "band_high": values + abs(ALPHAS) / 200}
                 points.append(pd.DataFrame(key | own))
                 row = {"auc": one.auc, "kind": curve.kind(0.5, 0.02), "spoof": one.spoof, "selected": selected}
                 heads += [key | curve.statistics | row | {"alpha_min": -4.0, "alpha_max": 8.0}] * (direction == "mu")
-            samples += [{**one.head._asdict(), "alpha": a, **self._sample(a)} for a in (-8.0, -4.0, 8.0)] * selected
+            samples += [{**one.head.columns, "alpha": a, **self._sample(a)} for a in (-8.0, -4.0, 8.0)] * selected
         settings = {"alphas": tuple(ALPHAS), "test_alphas": None, "stop_at_first": False, "extremes": None}
         settings |= {"max_questions": None, "min_auc": 0.85, "downstream_auc": 0.85, "min_mono": 0.5}
         settings = MiningSettings(**self._shared, **settings, min_effect=0.02, n_selected=2)

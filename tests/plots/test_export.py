@@ -34,6 +34,13 @@ def test_an_html_file_draws_itself_offline(figure, tmp_path):
         assert page.locator(".gtitle").text_content() == f"Spoof scores for {MARKUP}"
 
 
+def test_a_saved_figure_is_laid_out_for_its_width_and_the_original_is_left_alone(tmp_path):
+    figure = Synthetic().mining.plot().update_layout(width=420)
+    before = figure.to_json()
+    page = isv.save_figure(figure, tmp_path / "column.html").read_text()
+    assert (page.count('"domain":[0,1]'), figure.to_json()) == (3, before)
+
+
 def test_without_a_browser_the_message_says_what_to_do_and_html_still_works(figure, tmp_path, monkeypatch):
     monkeypatch.setattr("choreographer.browsers.Chromium.find_browser", lambda **options: None)
     with pytest.raises(StorageError, match="need Chrome or Chromium"):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import isv_lens as isv
+from isv_lens.analyses.mining.curve import Curve
 from isv_lens.core.errors import InputError
 from isv_lens.core.histograms import bars
 from isv_lens.core.theme import INVERTED, REGULAR
@@ -86,6 +87,25 @@ def test_a_sweep_joins_only_sound_points_and_shades_the_rest():
     assert list(traces(figure, name="validation", xaxis="x")[1].x) == [-8, 20]
 
 
+def test_a_sweep_has_a_band_over_its_sound_range_unless_it_was_stored_without():
+    own = made.mining.curves.merge(pd.DataFrame([HEAD])).query("split == 'validation' and direction == 'mu'")[SOUND]
+    (band,) = traces(made.mining.plot(HEAD), fill="toself", xaxis="x")
+    assert set(zip(band.x, band.y, strict=True)) == {
+        (r.alpha, y) for r in own.itertuples() for y in (r.band_low, r.band_high)
+    }
+    older = replace(made.mining, curves=made.mining.curves.drop(columns=["band_low", "band_high"])).plot(HEAD)
+    assert (traces(older, fill="toself"), "Band" in older.layout.title.subtitle.text) == ([], False)
+
+
+def test_the_band_is_the_interval_of_the_change_and_ignores_how_questions_differ():
+    rng, alphas = np.random.default_rng(0), np.array([-1.0, 0, 1])
+    slopes = rng.normal(0.1, 0.02, 400)
+    curve = Curve(alphas, rng.normal(0, 5, 400) + np.outer(alphas, slopes), np.zeros(3, bool))
+    low, high = curve.band(list(map(str, range(400))))
+    half = 1.966 * slopes.std(ddof=1) / 20 * abs(alphas)
+    np.testing.assert_allclose([curve.scores - low, high - curve.scores], [half, half], rtol=0.05, atol=1e-12)
+
+
 def test_a_degraded_alpha_inside_the_range_is_shaded_alone():
     figure = replace(made.mining, curves=made.mining.curves.eval("degraded = alpha == 2")).plot(HEAD)
     assert (bands(figure), bands(figure, "x2")) == ([(1, 3)], [])
@@ -107,7 +127,7 @@ def test_the_threshold_map_puts_each_auc_at_its_thresholds():
     for axis, places, column in (("xaxis", cells.x, "min_mono"), ("yaxis", cells.y, "min_effect")):
         np.testing.assert_allclose(np.array(figure.layout[axis].ticktext, float)[places], frame[column], rtol=5e-3)
     np.testing.assert_array_equal(cells.z, frame.auc)
-    assert ["undefined" in text for text in labels.text] == frame.auc.isna().tolist()
+    assert ["none" in text for text in labels.text] == frame.auc.isna().tolist()
 
 
 @pytest.mark.parametrize("which", ["overview", "curves", "thresholds"])
@@ -115,27 +135,32 @@ def test_mining_that_found_nothing_says_so(which):
     empty = replace(made.mining, heads=made.mining.validation.assign(kind="neither", s_mono=np.nan, selected=False))
     figure = replace(empty, min_effect=np.nan).plot(which)
     assert not figure.data
-    assert "head" in figure.layout.title.subtitle.text or "needs an ISV" in figure.layout.title.subtitle.text
+    assert "No vector" in figure.layout.title.subtitle.text or "needs an ISV" in figure.layout.title.subtitle.text
 
 
-def test_the_comparison_draws_each_score_and_its_interval_over_its_label():
+def test_the_comparison_draws_each_score_and_its_interval_under_its_label():
     figure = made.search.plot()
-    for point, row in zip(figure.data, made.search.table.itertuples(), strict=True):
-        (y,), (up,), (down,) = point.y, point.error_y.array, point.error_y.arrayminus
-        assert (y - down, y, y + up) == pytest.approx((row.ci_low, row.score, row.ci_high))
-        axis = figure.layout.xaxis if row.goal == "promote" else figure.layout.xaxis2
-        assert axis.ticktext[point.x[0]].startswith(f"{point.name}<br><b>{row.score:.3f}")
+    labels = figure.layout.annotations[2:]
+    for point, label, row in zip(figure.data, labels, made.search.table.itertuples(), strict=True):
+        (x,), (up,), (down,) = point.x, point.error_x.array, point.error_x.arrayminus
+        assert (x - down, x, x + up) == pytest.approx((row.ci_low, row.score, row.ci_high))
+        assert (label.yref, label.y) == (point.yaxis, point.y[0])
+        assert label.text.startswith(f"<b>{point.name}</b> {row.score:.3f}")
 
 
 def test_the_grid_gives_a_degraded_cell_no_colour_and_both_methods_one_scale():
     figure = made.search.plot("grid")
-    maps = traces(figure, type="heatmap")
+    grounds, maps = (traces(figure, type="heatmap")[i::2] for i in (0, 1))
     expected = made.search.grid.query("method == 'iti-rrf' and goal == 'suppress'").score.to_numpy(copy=True)
     expected[-1] = np.nan
     np.testing.assert_array_equal(maps[3].z.ravel(), expected)
     assert figure.layout.xaxis4.ticktext == ("-0.5", "-1", "-2")
-    assert [one.coloraxis for one in maps] == ["coloraxis"] * 2 + ["coloraxis2"] * 2
-    assert (figure.layout.coloraxis.reversescale, figure.layout.coloraxis2.reversescale) == (False, True)
+    assert grounds[3].z.ravel().tolist() == [0] * 5 + [1]
+    assert [one.coloraxis for one in maps] == ["coloraxis2"] * 2 + ["coloraxis4"] * 2
+    promote, suppress = figure.layout.coloraxis2, figure.layout.coloraxis4
+    sound = made.search.grid.query("goal == 'suppress' and not degraded").score
+    assert (promote.reversescale, suppress.reversescale) == (False, True)
+    assert (suppress.cmin, suppress.cmax) == (sound.min(), sound.max())
     (frame,) = traces(figure, mode="lines", xaxis="x4")
     assert (frame.x[:4].mean(), frame.y[:4].mean()) == (1, 1)
 

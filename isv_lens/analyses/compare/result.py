@@ -16,12 +16,12 @@ from isv_lens.scoring.evaluator import describe_gaps
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_PROBE_CAUTION = "The text scorer can reward the style or subject of the given answers, so read the report's samples."
+_PROBE_CAUTION = "The text scorer can reward the style or subject of the given answers, so read the sample generations."
 _TERMS = {
     "prompting": "no steering, but an instruction or examples ahead of the question",
     "CAA": "contrastive activation addition, which adds one vector to the residual stream",
     "adaptive flips": "ITI, with each vector kept, flipped or left out by how it acts at that goal and strength",
-    "optimised": "vectors that are trained by gradient descent",
+    "optimised steering": "vectors that are trained by gradient descent",
 }
 _FIRST = ["method", "goal", "score", "ci_low", "ci_high", "degraded", "capability", "drift", "best"]
 
@@ -118,7 +118,7 @@ class Comparison(Result):
         if best is None:
             yield f"No steering could {goal} the concept on validation within the limits on damage, so none is best."
         else:
-            yield f"To {goal} the concept, the best bundle on validation is {_name(best)}, and {_verdict(best)}."
+            yield f"To {goal} the concept, the best steering on validation is {_name(best)}, and {_verdict(best)}."
             yield (
                 f"On {self.settings.n_test} test questions it moves the {self.settings.scorer['name']} score towards "
                 f"the goal by {estimate(best.effect, best.effect_low, best.effect_high, '+.3f')}."
@@ -130,8 +130,10 @@ class Comparison(Result):
             yield f"On test, {_name(row)} has an effect of {effect}, with this damage: {damage(row)}."
         for row in (row for row in chosen if row.limits == "failed" or (row.best and row.limits in OVER)):
             yield self.settings.describe_damage(NAMES.get(row.method, row.method), row)
+        if best and not _works(best) and (sound := [_name(row) for row in chosen if _works(row)]):
+            yield f"Within the limits on test, and with a clear effect: {listed(sound)}."
         if doubtful := [_name(row) for row in chosen if row.limits == "in doubt" and not row.best]:
-            yield f"Over a limit on test, by less than the sampling error: {', '.join(doubtful)}."
+            yield f"Over a limit on test, by less than the sampling error: {listed(doubtful)}."
         if unsteered := [_name(row) for row in rows if not row.setting]:
             yield f"No setting was usable for {', '.join(unsteered)}, so nothing was steered there."
         if missing := sum(row.missing for row in rows):

@@ -22,10 +22,10 @@ def path_figure(trace: Trace, concept: str) -> go.Figure:
     links, labels, n_rows = _diagram(trace)
     hidden = {"visible": False, "fixedrange": True}
     axes: list[tuple[Spec, Spec]] = [
-        (hidden | {"range": [-0.5, 3]}, hidden | {"range": [n_rows - 0.4, -0.6]}),
+        (hidden | {"range": [-0.45, 3.4]}, hidden | {"range": [n_rows - 0.4, -0.6]}),
         ({"title": "Paths cut", "dtick": 1}, {"title": "Slope that is left"}),
     ]
-    titles = ["<b>Split</b> near alpha 0: who reads it, and who reads them", f"<b>Cut</b> at alpha ±{trace.alpha:g}"]
+    titles = ["<b>Split</b> near alpha 0: readers, and theirs", f"<b>Cut</b> at alpha ±{trace.alpha:g}"]
     layout = panels(axes, titles, height=max(260, 25 * n_rows))
     layout["xaxis"]["domain"], layout["xaxis2"]["domain"] = [0, 0.66], [0.75, 1]
     layout["annotations"] += labels
@@ -71,7 +71,7 @@ def _rest(rows: pd.DataFrame, shown: pd.DataFrame) -> list[tuple[str, float]]:
 
 
 def _label(path: Any) -> str:
-    return reader_name(path).removeprefix("head ").replace("'s", "")
+    return reader_name(path).removeprefix("head ").replace("'s", "").removesuffix(" itself")
 
 
 def _node(x: float, y: float, text: str, anchor: str) -> Spec:

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from isv_lens.core import theme
 
-_COLOURS = {"unclear": theme.BLANK, "shared": theme.NEUTRAL, "model": theme.PURPLE, "other": theme.GREEN}
+_COLOURS = {"unclear": "#C4C4C4", "shared": "#6E6E6E", "model": theme.PURPLE, "other": theme.GREEN}
 _MOST_POINTS = 5000  # the leading ones
 
 
@@ -33,8 +33,11 @@ def features_figure(table: pd.DataFrame, names: tuple[str, ...], layer: int, fit
     ]
     x: theme.Spec = {"title": "Share of the variance"}
     if len(names) > 1:
-        x = {"title": theme.plain(f"Δ: 0 is only in {names[1]}, and 1 only in {names[0]}"), "range": [-0.02, 1.02]}
-    layout = theme.panels([(x, {"title": "Share of held-out tokens", "type": "log"})], height=280)
+        x = {"title": theme.plain(f"From 0, only in {names[1]}, to 1, only in {names[0]}"), "range": [-0.02, 1.02]}
+    y = {"title": "Tokens on which it fires", "type": "log", "dtick": 1, "tickformat": "~%"}
+    subtitle = f"A point for each of {len(rows):,} features that fire on held-out text."
+    layout = theme.panels([(x, y)], height=280)
     if len(names) > 1:
         layout["shapes"] = [theme.guide(0, "x", at) for at in (0.1, 0.9)]
-    return theme.themed(title, f"A point for each of {len(rows):,} features that fire.", traces, layout)
+        subtitle += " Only one beyond a dotted line can count as being in one model alone."
+    return theme.themed(title, subtitle, traces, layout)

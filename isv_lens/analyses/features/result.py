@@ -32,6 +32,13 @@ if TYPE_CHECKING:
 SIDES = ("model", "other")
 MIN_VARIANCE, MIN_RECOVERED = 0.5, 0.7
 _FEW_TOKENS = 10_000_000
+_TERMS = {
+    "feature": "one direction in a layer's activations that is active on only some tokens, learnt without labels",
+    "confirmed": "patched into the model on held-out text, the feature does more than random directions of its size",
+    "mean difference": "the second model's activations minus the first's, averaged over all tokens",
+    "promotes": "makes these tokens more likely, if the direction is read straight off as the model's output",
+    "loss recovered": "how much of its skill at predicting text the model keeps on the rebuilt activations",
+}
 
 Example = list[tuple[str, float]]  # tokens, each with its activation as a share of the feature's largest
 Part = Literal["model", "other", "change"]
@@ -88,8 +95,8 @@ class MeanDifference(Record):
         if "effect" in (test := self.test):
             effect = estimate(test["effect"], test["effect_low"], test["effect_high"], ".3f")
             yield (
-                f"Adding it closes {effect} of the {test['gap']:.3f} nats between the models' predictions, and the "
-                f"best random direction {test['random']:.3f}."
+                f"The models' predictions differ by {test['gap']:.3f} nats a token. Adding it to the first closes "
+                f"{effect} of that, and the best random direction closes {test['random']:.3f}."
             )
 
 
@@ -99,9 +106,10 @@ class Features(Result):
 
     name, kind, title = "features", "features", "Features"
     about = (
-        "A sparse dictionary splits a layer's activations into features. Each is a hypothesis until it is confirmed: "
-        "patched on held-out text, it does more than random directions of its size."
+        "A sparse dictionary splits a layer's activations into features. Below the tables are the texts on which the "
+        "leading ones fire most. A darker token is a stronger firing."
     )
+    terms = _TERMS
 
     model: ModelInfo
     other: ModelInfo | None
@@ -168,8 +176,14 @@ class Features(Result):
         shares = [
             Column(c, c.replace("_", " "), f"{{{c}:.1%}}") for c in ("variance_explained", "loss_recovered", "dead")
         ]
-        fit = [Column("side", "in"), *shares, Column("active", "active", "{active:.1f}")]
-        tables = [Table(self.fit, fit, "Fit", f"On {self.n_held_out:,} held-out tokens.")]
+        names = dict(zip(SIDES, self._names, strict=False))
+        fit = [
+            Column("side", "in", lambda row: names.get(row.side, row.side)),
+            *shares,
+            Column("active", "active", "{active:.1f}"),
+        ]
+        note = f"On {self.n_held_out:,} held-out tokens. dead: features that never fire. active: features on a token."
+        tables = [Table(self.fit, fit, "How well the dictionary rebuilds the layer", note)]
         if len(leading := self.table[self.table["feature"].isin(list(self.examples))]):
             tokens = "change_promotes" if self.mean_difference else "promotes"
             columns = [
@@ -182,13 +196,16 @@ class Features(Result):
                 Column(tokens, tokens.replace("_", " "), lambda row: _first_tokens(getattr(row, tokens))),
             ]
             of = "the difference between the models" if self.mean_difference else "its model's variance"
-            note = f"share: of {of}. effect, random: in nats a token, of the feature and of the best random direction."
+            note = (
+                f"frequency: the tokens on which it fires. share: its part of {of}.\n"
+                "effect: what patching it does, in nats a token. random: the same for the best random direction."
+            )
             tables.append(Table(leading, columns, "Leading features", note, excerpts=self._excerpts(leading)))
         return tables
 
     def findings(self) -> list[Iterator[str]]:
         mean = [self.mean_difference.sentences()] if self.mean_difference else []
-        return [*mean, self._verdict()]
+        return [self._verdict(), *mean]
 
     def _verdict(self) -> Iterator[str]:
         settings, table = self.settings, self.table

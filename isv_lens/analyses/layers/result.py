@@ -66,7 +66,13 @@ class LayerSearch(Result):
 
     def findings(self) -> list[list[str]]:
         if self.test.empty:
-            return [["No direction was chosen.", f"Of those tried: {self._statuses}."]]
+            return [
+                [
+                    "No direction was chosen.",
+                    "None both lowers the score when removed and raises it when added, with little damage.",
+                    f"Of those tried: {self._statuses}.",
+                ]
+            ]
         changes = [
             f"When {row.operator}, the test score moves by {estimate(row.change, row.ci_low, row.ci_high, '+.3f')}."
             for row in self.test.itertuples()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import pandas as pd
@@ -29,7 +30,7 @@ NAMES = {
     "iti": "ITI",
     "iti-rrf": "ITI-RRF",
     "iti-adaptive": "Adaptive flips",
-    "optimised": "Optimised",
+    "optimised": "Optimised steering",
     "random-flip": "Random flips",
 }
 TERMS = {
@@ -79,14 +80,16 @@ class SearchSettings(Record):
         return [f"Capability was not measured on {where}: {TOO_FEW_KNOWN}"] * bool(where)
 
     def describe_damage(self, name: str, row: Any) -> str:
-        """For a row that is over a limit."""
+        """For a row that is over a limit. It names only the measures that are."""
         capability = estimate(row.capability, row.capability_low, row.capability_high, ".0%")
         added = estimate(row.added_degraded, row.added_degraded_low, row.added_degraded_high, "+.0%")
-        return (
-            f"{name} {'failed' if row.limits == 'failed' else 'is in doubt'} on test: "
-            + f"its capability is {capability}, with a limit of {self.min_capability:.0%}, and " * bool(self.n_known)
-            + f"it changes the share of degraded answers by {added}, with a limit of {self.max_degraded:+.0%}."
-        )
+        measures = [
+            f"its capability is {capability}, with a limit of {self.min_capability:.0%}",
+            f"it changes the share of degraded answers by {added}, with a limit of {self.max_degraded:+.0%}",
+        ]
+        are_over = row.capability < self.min_capability, row.added_degraded > self.max_degraded
+        over = ", and ".join(compress(measures, are_over))
+        return f"{name} {'failed' if row.limits == 'failed' else 'is in doubt'} on test{': ' * bool(over)}{over}."
 
 
 class ItiSettings(SearchSettings):

@@ -21,7 +21,8 @@ function linkedCell() {
 
 function frame() {
   const [x, y] = chosen;
-  return [{ type: "rect", x0: x - 0.6, x1: x + 0.6, y0: y - 0.6, y1: y + 0.6, line: { color: "black", width: 2 } }];
+  const r = kind === "head" ? 0.6 : 0.5; // outside a head's cell, which may be tiny
+  return [{ type: "rect", x0: x - r, x1: x + r, y0: y - r, y1: y + r, line: { color: "black", width: 2 } }];
 }
 
 async function draw(element) {
