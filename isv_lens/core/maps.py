@@ -30,4 +30,5 @@ def map_layout(size: Sequence[int]) -> Spec:
     if size[1] == 1:
         y, height = y | {"visible": False}, 240
     # From plotly's usual distance, a cross would take the hover and the click of the cells around it.
-    return {"xaxis": x, "yaxis": y, "plot_bgcolor": BLANK, "height": height, "showlegend": False, "hoverdistance": 3}
+    style = {"plot_bgcolor": BLANK, "showlegend": False, "hoverdistance": 3, "margin": {"l": 25}}
+    return {"xaxis": x, "yaxis": y, "height": height, **style}

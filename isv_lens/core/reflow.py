@@ -52,6 +52,8 @@ def fit_heading(layout: Spec, width: float) -> None:
         if part.get("text"):
             part["text"] = wrapped(part["text"], width - 20, size)
             needed += round(1.3 * size * _n_lines(part["text"])) + 8
+    # Plotly hangs a title of several lines from its first baseline, and not from its top.
+    title["pad"] = {"t": 26 if _n_lines(title.get("text")) > 1 else 14}
     if width < SIDE_BY_SIDE:
         title["font"] = {"size": 15} | title.get("font", {})
     _grow(layout, "t", needed - layout["meta"]["heading"])

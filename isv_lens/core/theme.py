@@ -56,7 +56,6 @@ _TEMPLATE = {
             "x": 0.01,
             "y": 1,
             "yanchor": "top",
-            "pad": {"t": 14},
             "font": {"size": 17},
             "subtitle": {"font": {"size": 12.5, "color": "#555555"}},
         },

@@ -61,7 +61,7 @@ def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: Sea
     layout["margin"]["l"] = 15
     subtitle = (
         "Effect is the move towards the goal, with 95% intervals on test. On validation, up and left is better, and "
-        "the upright line is the limit. Hollow: over a limit on damage."
+        "the upright line is the limit. Hollow: over a limit on damage. *: the best steering on validation."
     )
     return theme.themed("Effect against damage", subtitle, traces, layout)
 
@@ -102,4 +102,4 @@ def _label(row: Any) -> str:
     name = f"<b>{_named(row.method)['name']}</b>"
     if not row.setting:
         return f"{name}<br>not steered: no setting was usable"
-    return with_damage(f"{name} {row.effect:+.3f}{', best on validation' * row.best}", row)
+    return with_damage(f"{name}{'*' * row.best} {row.effect:+.3f}", row)

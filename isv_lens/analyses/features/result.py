@@ -188,7 +188,7 @@ class Features(Result):
             tokens = "change_promotes" if self.mean_difference else "promotes"
             columns = [
                 Column("feature", "feature"),
-                Column("kind", "kind"),
+                Column("kind", "kind", self._kind),
                 Column("frequency", "frequency", "{frequency:.2%}"),
                 Column("share", "share", "{share:.2%}"),
                 *(Column(name, name, f"{{{name}:+.3f}}") for name in ("effect", "random")),
@@ -228,12 +228,15 @@ class Features(Result):
         if settings.schedule and settings.tokens < _FEW_TOKENS:
             yield f"On {settings.tokens:,} tokens only common features are learnt, and another --seed may give others."
 
+    def _kind(self, row: Any) -> str:
+        return f"only in {self._names[SIDES.index(row.kind)]}" if self.other and row.kind in SIDES else row.kind
+
     def _excerpts(self, leading: pd.DataFrame) -> list[Excerpts]:
         def of(row: Any) -> Excerpts:
             notes = [f"It promotes {row.promotes}." * bool(row.promotes)]
             if getattr(row, "change_promotes", "") not in ("", row.promotes):
                 notes.append(f"Its change promotes {row.change_promotes}.")
-            title = f"Feature {row.feature}: {row.kind}{', confirmed' * row.confirmed}"
+            title = f"Feature {row.feature}: {self._kind(row)}{', confirmed' * row.confirmed}"
             return Excerpts(title, " ".join(notes), self.examples[row.feature])
 
         return list(map(of, leading.itertuples()))

@@ -35,7 +35,7 @@ def many_sweeps(curves: pd.DataFrame, heads: pd.DataFrame, scorer_name: str) -> 
     if heads.empty:
         return nothing(title, "No vector is an ISV or an RSV, so none was selected.")
     rows = list(with_effect(heads).sort_values(["kind", "effect"], ascending=[True, False]).itertuples())
-    titles = [f"<b>{name_of(row)}</b><br>{_numbers(row)}" for row in rows]
+    titles = [f"<b>{name_of(row)}</b>, {_numbers(row).replace(', ', '<br>', 1)}" for row in rows]
     return _figure(title, [(row, _near(_points_of(curves, row))) for row in rows], titles, scorer_name)
 
 

@@ -63,7 +63,7 @@ def row_axis(n: int) -> Spec:
 def row_labels(texts: Sequence[str], panel: int) -> list[Spec]:
     """Inside the panel, since long labels beside it would leave it no room on a narrow page."""
     refs = {"xref": f"{theme.numbered('x', panel)} domain", "yref": theme.numbered("y", panel)}
-    place = {"x": 0, "xanchor": "left", "yanchor": "bottom", "yshift": 6, "align": "left", "showarrow": False}
+    place = {"x": 0, "xanchor": "left", "yanchor": "bottom", "yshift": 8, "align": "left", "showarrow": False}
     style = {"font": {"size": 11}, "bgcolor": "white", "borderpad": 0}
     return [{"text": text, "y": y, **refs, **place, **style} for y, text in enumerate(texts)]
 

@@ -165,6 +165,8 @@ class ItiSearch(Result):
 
     def tables(self) -> list[Table]:
         note = "gain: how much further than ITI a method moves the score towards the goal, question by question."
+        if not self.table.query("method != 'baseline'")["k"].all():
+            note += "\nA method without a k had no usable setting, so its row shows the unsteered model."
         if self.settings.n_known:
             note += f"\ncapability: of {self.settings.n_known} right answers to unrelated questions, those that remain."
         return [Table(self.table, [column for column in _COLUMNS if column.name in self.table], "On test", note)]

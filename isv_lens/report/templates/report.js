@@ -19,10 +19,11 @@ function linkedCell() {
   return match && [Number(match[1]), Number(match[2] ?? 0)];
 }
 
-function frame() {
-  const [x, y] = chosen;
-  const r = kind === "head" ? 0.6 : 0.5; // outside a head's cell, which may be tiny
-  return [{ type: "rect", x0: x - r, x1: x + r, y0: y - r, y1: y + r, line: { color: "black", width: 2 } }];
+// A few pixels outside the chosen cell, or it would cover a small one.
+function frame({ xaxis, yaxis, width, height }) {
+  const around = (at, { range: [low, high] }, pixels) => [-1, 1].map((side) => at + side * (0.5 + (3 * (high - low)) / pixels));
+  const [[x0, x1], [y0, y1]] = [around(chosen[0], xaxis, width), around(chosen[1], yaxis, height)];
+  return [{ type: "rect", x0, x1, y0, y1, line: { color: "black", width: 2 } }];
 }
 
 async function draw(element) {
@@ -35,7 +36,7 @@ async function draw(element) {
   const layout = layouts[widths.findLast((needed) => needed <= width) ?? widths[0]];
   // Dragging does nothing until the zoom button is pressed, so a swipe scrolls and a click may slip.
   Object.assign(layout, { width, height: layout.height ?? 450, dragmode: false });
-  if (maps.includes(element)) layout.shapes = frame();
+  if (maps.includes(element)) layout.shapes = frame(layout);
   for (const side of ["width", "height"]) element.style.setProperty(`--${side}`, layout[side]);
   await Plotly.newPlot(element, data, layout, { ...config, responsive: false, doubleClick: false, showTips: false });
   for (const svg of element.querySelectorAll(".main-svg")) svg.setAttribute("viewBox", `0 0 ${width} ${layout.height}`);
@@ -60,7 +61,7 @@ function fillPanel(cell) {
 function choose(cell) {
   if (anchorOf(cell) === anchorOf(chosen)) return;
   fillPanel(cell);
-  for (const map of maps) Plotly.relayout(map, { shapes: frame() });
+  for (const map of maps) Plotly.relayout(map, { shapes: frame(map.layout) });
   panel.querySelectorAll(".figure").forEach(draw);
 }
 
