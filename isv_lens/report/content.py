@@ -32,10 +32,6 @@ class SiteTable(NamedTuple):
     rows: list[list[Cell]]
     notes: list[str]
 
-    @property
-    def meanings(self) -> dict[str, str]:
-        return {column.title: column.meaning for column in self.columns if column.meaning}
-
 
 class Section(NamedTuple):
     """What the page shows of a result, apart from its maps and its table of sites, which join those of the others."""
@@ -91,6 +87,10 @@ def site_table(results: Sequence[Result]) -> SiteTable:
 
     rows = [[cell(column, row) for column in columns] for row in joined.itertuples()]
     return SiteTable(list(map(site_of, joined.itertuples())), columns, rows, [table.note for table in tables])
+
+
+def meanings(columns: Sequence[Column], known: Sequence[Column] = ()) -> dict[str, str]:
+    return {column.title: column.meaning for column in columns if column.meaning and column not in known}
 
 
 def anchor(site: Site) -> str:

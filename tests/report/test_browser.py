@@ -1,4 +1,4 @@
-"""One browser and three pages: 48 layers by 40 heads on a desktop and on a phone, and a small residual run."""
+"""One browser and two pages, since each is slow to open: 48 layers by 40 heads, and a small residual run."""
 
 import re
 import shlex
@@ -32,15 +32,22 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def file(tmp_path_factory):
-    return isv.write_report(made.save(tmp_path_factory.mktemp("run")))
-
-
-@pytest.fixture(scope="module")
-def page(browser, file):
-    with opened(file, browser) as page:
+def large(browser, tmp_path_factory):
+    with opened(isv.write_report(made.save(tmp_path_factory.mktemp("run"))), browser, has_touch=True) as page:
         page.wait_for_selector("body.ready")
         yield page
+
+
+@pytest.fixture
+def page(large):
+    return resized(large, 1280, 720)
+
+
+def resized(page, width, height):
+    """Once every figure has been drawn again."""
+    page.set_viewport_size({"width": width, "height": height})
+    expect(page.locator(f".figure:not(:has(.main-svg[viewBox^='0 0 {min(1000, width - 20)} ']))")).to_have_count(0)
+    return page
 
 
 def place_of(page, name, cell, size=made.size):
@@ -125,31 +132,29 @@ def test_printed_on_a4_every_figure_and_table_is_whole(page):
         page.emulate_media(media="screen")
 
 
-def test_on_a_phone_a_link_opens_its_head_figures_fit_a_swipe_scrolls_and_a_tap_chooses(browser, file):
-    phone = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
-    with opened(file, browser, f"#head-{HEADS[3]}", **phone) as page:
-        page.wait_for_selector("body.ready")
-        expect(page.locator("#chosen h3")).to_be_in_viewport()
-        assert_fits(page)
+def test_on_a_phone_figures_fit_a_swipe_scrolls_and_a_tap_chooses(large):
+    large.evaluate(f"location.hash = 'head-{HEADS[3]}'")
+    expect(large.locator("#chosen .gtitle")).to_contain_text([f"Head {HEADS[3]}"] * 3)
+    page = resized(large, 390, 844)
+    assert_fits(page)
 
-        x, y = place_of(page, "spoof-map", (24, 10))
-        top, touch = page.evaluate("scrollY"), page.context.new_cdp_session(page)
-        for kind, ys in (("Start", [y]), ("Move", [y - 40]), ("Move", [y - 160]), ("End", [])):
-            points = [{"x": x, "y": y} for y in ys]
-            touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
-        expect_scrolled = "top => new Promise((done) => setTimeout(() => done(scrollY > top + 50), 100))"
-        assert page.evaluate(expect_scrolled, top)
-        expect_chosen(page, f"Head {HEADS[3]}")
+    x, y = place_of(page, "spoof-map", (24, 10))
+    top, touch = page.evaluate("scrollY"), page.context.new_cdp_session(page)
+    for kind, ys in (("Start", [y]), ("Move", [y - 40]), ("Move", [y - 160]), ("End", [])):
+        touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": [{"x": x, "y": y} for y in ys]})
+    page.wait_for_function("top => scrollY > top + 50", arg=top)
+    expect_chosen(page, f"Head {HEADS[3]}")
 
-        x, y = place_of(page, "spoof-map", HEADS[0])
-        page.touchscreen.tap(x - 7, y)  # more than a cell off
-        expect_chosen(page, f"Head {HEADS[0]}")
+    x, y = place_of(page, "spoof-map", HEADS[0])
+    page.touchscreen.tap(x - 7, y)  # more than a cell off
+    expect_chosen(page, f"Head {HEADS[0]}")
 
 
-def test_a_residual_run_gives_each_site_one_name_and_calls_none_a_head(browser, tmp_path):
+def test_a_residual_run_opens_at_a_link_gives_each_site_one_name_and_calls_none_a_head(browser, tmp_path):
     own = Synthetic((6, 1), 6, site="resid")
-    with opened(isv.write_report(own.save(tmp_path)), browser) as page:
+    with opened(isv.write_report(own.save(tmp_path)), browser, "#resid.4") as page:
         page.wait_for_selector("body.ready")
+        expect(page.locator("#chosen h3", has_text="resid.4")).to_be_in_viewport()
         page.mouse.click(*place_of(page, "spoof-map", (2, 0), own.size))
         expect(page.locator("#chosen .gtitle")).to_contain_text(["resid.2"] * 3)
         page.locator("#spoof-map").press("ArrowRight")
