@@ -148,9 +148,8 @@ class Recipe:
     def _questions(self, helper: Speaker, numbers: range, seen: Seen) -> list[Prompt]:
         if self.questions is not None:
             return self.questions[numbers.start : numbers.stop]
-        texts = list(
-            filter(None, map(finished, prompts.questions(helper, self.description, numbers, self.options.seed)))
-        )
+        written = prompts.questions(helper, self.description, numbers, self.options.seed)
+        texts = [text for text in map(finished, written) if text.endswith(("?", "\uff1f"))]
         self._drop("with no whole question", len(numbers) - len(texts))
         new: list[Prompt] = [text for text in texts if seen.is_new(text)]
         self._drop("near-duplicates", len(texts) - len(new))

@@ -11,7 +11,7 @@ from isv_lens.data.rows import as_chat
 from isv_lens.scoring.helper import DATA, Speaker, Style, Written, quoted, with_examples
 
 SPEAKER = "Bob:"
-_KINDS = ("advice", "why", "opinion", "how", "yes or no", "a problem of mine")
+_KINDS = ("advice", "why", "should", "how", "what", "can")
 _EXAMPLES = [("bicycles (why)", "Why does my chain keep slipping?"), ("moving house (advice)", "Should I hire movers?")]
 
 
