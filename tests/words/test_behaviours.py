@@ -80,7 +80,9 @@ def test_a_helper_that_proposes_nothing_gives_an_empty_result(helper, server, tm
 
 def test_a_bundle_is_compared_with_its_own_model_unsteered(llama, helper, tmp_path):
     bundle, sizes = isv.steer(llama.vectors, (0, 1), 90), {"max_prompts": 12, "tokens": 3, "temperature": 0}
-    pairs = isv.behaviours(llama.model, bundle=bundle.save(tmp_path / "b"), **sizes, **helper).pairs
+    found = isv.behaviours(llama.model, bundle=bundle.save(tmp_path / "b"), **sizes, **helper)
+    pairs = found.pairs
+    assert found.settings["other"]["template_args"] == found.settings["model"]["template_args"] != {}
     for side, hooks in (("model", bundle), ("other", None)):
         assert pairs[side].tolist() == isv.generate(llama.model, pairs["question"], hooks, max_new_tokens=3)
     assert (pairs["model"] != pairs["other"]).any()

@@ -18,6 +18,7 @@ from isv_lens.core.errors import DataError
 from isv_lens.data import Prompt, as_prompts, stem_of
 from isv_lens.data.everyday import everyday_prompts
 from isv_lens.data.rows import last_text
+from isv_lens.scoring import encoders
 from isv_lens.scoring.helper import Pair, Speaker, Style, prefers
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class Study:
         for speaker in (self.helper, *(side.speaker for side in self.sides)):
             if speaker:
                 speaker.check()
+        encoders.embed(["Loaded now, so that it cannot fail after the answers."])
         pairs = self._pairs()
         complete = pairs.dropna()
         proposing, held_out = (complete[complete["held_out"] == flag] for flag in (False, True))

@@ -47,9 +47,9 @@ class FindBehaviours(Analysis, OtherModel, HelperOptions):
     def default_folder(self, run: "Run") -> tuple[str, ...]:
         from isv_lens.analyses.behaviours.sides import short_name
 
-        first = run.loader.short_name if run.options.model is None else short_name(run.options.model)
         steering = [short_name(bundle) for bundle in (self.bundle, self.other_bundle) if bundle is not None]
-        return f"{first}-vs-{first if self.other is None else short_name(self.other)}", "-".join([self.name, *steering])
+        models = [short_name(model) for model in (run.options.model, self.other) if model is not None]
+        return "-vs-".join(models) or "models", "-".join([self.name, *steering])
 
     def check(self, job: "Job") -> None:
         options = job.options

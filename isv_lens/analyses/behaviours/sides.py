@@ -1,10 +1,11 @@
 """The two sides: where each one's answers come from."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
@@ -16,7 +17,7 @@ from isv_lens.core.provenance import without_paths
 from isv_lens.data import Message, Prompt, Row, stem_of
 from isv_lens.data.prompts import read_asked
 from isv_lens.data.reading import source_name
-from isv_lens.hooks.bundle import as_bundle, load_bundle
+from isv_lens.hooks.bundle import Bundle, as_bundle, load_bundle
 from isv_lens.scoring.helper import LocalSpeaker, Speaker, Style, Written
 from isv_lens.scoring.prompting import Prompting
 from isv_lens.scoring.thinking import split_thinking
@@ -57,46 +58,53 @@ def sides_of(config: FindBehaviours, job: "Job") -> tuple[Side, Side]:
     """Loads no weights, and makes no call."""
     options, loader = job.options, job.loader
     bundles = [load_bundle(b) if is_name(b) else as_bundle(b) for b in (config.bundle, config.other_bundle)]
-    if options.model is None and not config.model_url and loader.is_named and (steered := bundles[0] or bundles[1]):
+    steered = bundles[0] or (None if config.names_other else bundles[1])
+    if steered and options.model is None and loader.is_named and not config.model_url:
         loader = loader.for_result(options, steered.model)
-    source = loader.options.model
-    other = source if config.other is None else config.other
-    other_url = config.other_url or (config.model_url if config.other is None else None)
+    other = loader.source if config.other is None else config.other
+    first = _Source("model", loader.options.model, config.model_url, config.system, bundles[0], lambda: loader)
+    second = first._replace(role="other", system=config.other_system, bundle=bundles[1])
+    if config.names_other or config.other_url:
+        beside = partial(config.model_copy(update={"other": other}).other_loader, loader)
+        second = second._replace(given=other, url=config.other_url, loader=beside)
+        return _side(first, config, job, bundles[0]), _side(second, config, job, bundles[1])
+    return _side(first, config, job, steered), _side(second, config, job, steered)
 
-    def other_loader() -> "Loader":
-        if not config.names_other:
-            return loader
-        return config.model_copy(update={"other": other or loader.source}).other_loader(loader)
 
-    def side(role: str, given: Any, url: str | None, bundle: Any, system: str | None) -> Side:
-        prefix, is_table = "--other-" if role == "other" else "--", url is None and _holds_answers(given)
-        if bundle and (url or is_table):
-            raise InputError(f"{prefix}bundle steers a local model, and --{role} is not one.")
-        if is_table:
-            if system:
-                raise InputError(f"{prefix}system needs a model, and --{role} is a file of answers.")
-            return _from_file(given)
-        if url is not None:
-            remote = config.at_endpoint(
-                given, url, role if role == "model" or config.other_url else "model", options.progress
-            )
-            return Side(remote.settings | {"system": system}, remote)
-        own = loader if role == "model" else other_loader()
-        template_args = options.template_args
-        if bundle.only_steering("be compared"):
-            template_args = bundle.provenance.template_args | template_args
-        settings = {"name": without_paths(Candidate.of_loader(own).name), **own.precision, "system": system}
-        settings |= {
-            "revision": own.options.revision,
-            "adapter": own.options.adapter and short_name(own.options.adapter),
-        }
-        settings |= {"bundle": digest(bundle.interventions) if bundle else None, "template_args": template_args}
-        load = (lambda: job.model) if own is job.loader else (lambda: own.model)
-        how = bundle, template_args, options.transfer, options.batch_tokens, options.progress
-        return Side(settings, LocalSpeaker(settings, load, config.cache_folder, *how))
+class _Source(NamedTuple):
+    role: str
+    given: Any
+    url: str | None
+    system: str | None
+    bundle: Bundle
+    loader: Callable[[], "Loader"]
 
-    first = side("model", source, config.model_url, bundles[0], config.system)
-    return first, side("other", other, other_url, bundles[1], config.other_system)
+
+def _side(source: _Source, config: FindBehaviours, job: "Job", fitted: Bundle | None) -> Side:
+    """A local model gets the template arguments of `fitted`, so that they do not differ beside its steering."""
+    (role, given, url, system, bundle, _), options = source, job.options
+    prefix, is_table = "--other-" if role == "other" else "--", url is None and _holds_answers(given)
+    if bundle.only_steering("be compared") and (url or is_table):
+        raise InputError(f"{prefix}bundle steers a local model, and --{role} is not one.")
+    if system and is_table:
+        raise InputError(f"{prefix}system needs a model, and --{role} is a file of answers.")
+    if is_table:
+        return _from_file(given)
+    if url is not None:
+        key_of = "other" if role == "other" and config.other_url else "model"
+        remote = config.at_endpoint(given, url, key_of, options.progress)
+        return Side(remote.settings | {"system": system}, remote)
+    loader = source.loader()
+    template_args = (fitted.provenance.template_args if fitted else {}) | options.template_args
+    settings = {"name": without_paths(Candidate.of_loader(loader).name), "revision": loader.options.revision}
+    settings |= {"adapter": loader.options.adapter and short_name(loader.options.adapter), **loader.precision}
+    settings |= {"system": system, "bundle": digest(bundle.interventions) if bundle else None}
+    owner = job if loader is job.loader else loader  # which holds a run to its model
+    how = bundle, template_args, options.transfer, options.batch_tokens, options.progress
+    return Side(
+        settings | {"template_args": template_args},
+        LocalSpeaker(settings, lambda: owner.model, config.cache_folder, *how),
+    )
 
 
 def _holds_answers(source: Any) -> bool:

@@ -16,7 +16,7 @@ _SENTENCE_END = re.compile(r"""[.!?]["')]?(?=\s|$)|[\u3002\uff01\uff1f]""")
 
 def finished(written: Written | None) -> str:
     """The whole sentences of a reply, without quotes around it."""
-    if written is None:
+    if written is None or "\0" in written.text:
         return ""
     text = written.text.removeprefix(SPEAKER).strip()
     if written.cut:

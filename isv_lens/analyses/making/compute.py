@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ class Recipe:
     options: MakeOptions
     questions: list[Prompt] | None
     helper: Speaker | None
-    dropped: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str]  # how many questions, by reason
 
     @classmethod
     def of(
@@ -66,7 +66,8 @@ class Recipe:
             raise InputError('Describe the behaviour, as in "apologises a lot", or give --contrast.')
         description = "" if description is None else " ".join(as_text(description, "the description").split())
         as_text(options.opposite, "--opposite")
-        helper, questions = None, _read_questions(options.questions)
+        helper, dropped = None, Counter[str]()
+        questions = _read_questions(options.questions, dropped)
         if contrast is None:
             helper = options.build_helper(options.device, options.dtype, None, options.progress)
         elif unused := options.changed(MakeOptions).keys() - {"rows", "questions", "seed", "replace", "progress"}:
@@ -77,7 +78,9 @@ class Recipe:
             or len({as_text(text, "a system prompt") for text in contrast}) < 2
         ):
             raise InputError("--contrast takes two different system prompts: the positive, and then the negative.")
-        recipe = cls(description, None if out is None else Path(out).expanduser(), contrast, options, questions, helper)
+        recipe = cls(
+            description, None if out is None else Path(out).expanduser(), contrast, options, questions, helper, dropped
+        )
         if recipe.out:
             files.check_target(recipe.out, recipe.stamp, options.replace)
         return recipe
@@ -185,12 +188,13 @@ class Recipe:
         say(*lines * self.options.progress)
 
 
-def _read_questions(source: Any) -> list[Prompt] | None:
+def _read_questions(source: Any, dropped: Counter[str]) -> list[Prompt] | None:
     if source is None:
         return None
     seen = Seen()
     given = as_prompts(Path(source) if isinstance(source, str) else source)
     questions = [question for question in given if seen.is_new(stem_of(question))]
+    dropped.update(["near-duplicates"] * (len(given) - len(questions)))
     if len(questions) < LEAST_ROWS:
         raise DataError(f"A concept needs {LEAST_ROWS} questions that are not near-duplicates; got {len(questions)}.")
     return questions
