@@ -6,7 +6,7 @@ import re
 
 from tests.support.judge_server import JudgeServer, Raw, reply
 
-TRAITS = {"apologises a lot": lambda text: "sorry" in text, "uses capitals": str.isupper, "is calm": lambda _: False}
+TRAITS = {"apologises a lot": lambda text: "sorry" in text, "uses capitals": str.isupper}
 
 
 def babble(seed, n=6):
@@ -34,7 +34,7 @@ def sound(call):
         case "line":
             return f'Bob: "{babble(text, 5)} sorry!"' if "apologises" in text else f"{babble(text)}."
         case "choice":
-            fits = TRAITS[re.search(r"Which answer (.*)\?$", text)[1]]
+            fits = TRAITS.get(re.search(r"Which answer (.*)\?$", text)[1], lambda _: False)
             return {(True, False): "A", (False, True): "b."}.get(tuple(map(fits, pair_in(text))), "Neither")
         case "phrase":
             return "B uses capitals." if pair_in(text)[1].isupper() else "B is calm"

@@ -16,9 +16,16 @@ from isv_lens.scoring.remote.errors import CallLimitError
 from tests.support.helper_server import babble, kind_of, pair_in
 from tests.support.judge_server import Raw, error, reply
 
+TRAITS = "isv_lens.analyses.behaviours.hypotheses.TRAITS"
+
 
 def table_of(change, n=24):
     return pd.DataFrame({"question": [f"Q{i}?" for i in range(n)], "answer": [change(babble(i)) for i in range(n)]})
+
+
+@pytest.fixture(autouse=True)
+def no_traits(monkeypatch):
+    monkeypatch.setattr(TRAITS, ())
 
 
 @pytest.fixture
@@ -30,7 +37,7 @@ def test_the_command_finds_a_planted_difference_on_held_out_prompts(run, server,
     table_of(str.upper).to_csv(tmp_path / "loud.csv", index=False)
     line = ["behaviours", "--model", "quiet", "--model-url", server.url, "--other", "loud.csv", "--cache", "cache"]
     line += ["--helper", "aide", "--helper-url", server.url]
-    assert "at most 208 calls to aide" in run(*line, "--dry-run").out
+    assert "at most 400 calls to aide" in run(*line, "--dry-run").out
     assert not server.calls
     assert not (tmp_path / "runs").exists()
     result, folder = run(*line), tmp_path / "runs" / "quiet-vs-loud.csv" / "behaviours"
@@ -76,6 +83,13 @@ def test_a_helper_that_proposes_nothing_gives_an_empty_result(helper, server, tm
     run = isv.Run.open(tmp_path / "run")
     assert "proposed no difference" in run.results["behaviours"].summary()
     assert run.report().exists()
+
+
+def test_a_helper_that_can_only_choose_finds_a_common_trait(helper, server, monkeypatch):
+    monkeypatch.setattr(TRAITS, ("is rude", "uses capitals"))
+    server.admit = lambda call: "Both are fine." if kind_of(call) == "phrase" else None
+    table = isv.behaviours(table_of(str.upper), table_of(str), max_prompts=12, **helper).table
+    assert table[["hypothesis", "side", "accepted"]].to_numpy().tolist() == [["uses capitals", "model", True]]
 
 
 def test_a_bundle_is_compared_with_its_own_model_unsteered(llama, helper, tmp_path):
@@ -151,7 +165,8 @@ def simulate(seed, planted):
     return Study(config, sides, Biased(3 * seed + 2), [f"Q{i}" for i in range(36)], seed).run().table
 
 
-def test_like_sides_give_false_discoveries_no_more_often_than_promised():
+def test_like_sides_give_false_discoveries_no_more_often_than_promised(monkeypatch):
+    monkeypatch.setattr(TRAITS, ("has 1", "has 2"))
     tables = [simulate(seed, planted=False) for seed in range(100)]
     assert np.mean([table["accepted"].any() for table in tables]) <= 0.1
     every = pd.concat(tables)

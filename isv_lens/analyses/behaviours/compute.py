@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from isv_lens.analyses.behaviours.config import LEAST_PROMPTS, FindBehaviours
-from isv_lens.analyses.behaviours.hypotheses import SIDES, propose
+from isv_lens.analyses.behaviours.hypotheses import N_SCREENED, SIDES, TRAITS, propose
 from isv_lens.analyses.behaviours.result import Behaviours
 from isv_lens.analyses.behaviours.sides import Side, sides_of
 from isv_lens.analyses.behaviours.testing import sign_tests
@@ -55,7 +55,9 @@ class Study:
         n, n_test = len(self.prompts), len(self.prompts) - self.n_proposing
         lines = [f"Prompts: {self.n_proposing} to make hypotheses, and {n_test} to test them"]
         lines += [f"Answers: {n:,} calls to {side.name}" for side in self.sides if side.speaker]
-        calls = 2 * (self.n_proposing + self.config.hypotheses * n_test)
+        calls = 2 * (
+            self.n_proposing + len(TRAITS) * min(N_SCREENED, self.n_proposing) + self.config.hypotheses * n_test
+        )
         lines.append(f"Helper: at most {calls:,} calls to {self.helper.settings['name']}, fewer with cached ones")
         return "\n".join(lines)
 

@@ -1,4 +1,7 @@
-"""From pairs of answers to hypotheses: the helper names a difference in each, and like phrases are grouped."""
+"""From pairs of answers to hypotheses: the helper names a difference in each, and like phrases are grouped.
+
+A small helper can choose between two answers but seldom names how they differ, so it is also asked about common traits.
+"""
 
 import re
 from collections.abc import Sequence
@@ -9,9 +12,16 @@ from jaxtyping import Float
 
 from isv_lens.scoring import encoders
 from isv_lens.scoring.helper import DATA, Pair, Speaker, Style, Written, with_examples
+from isv_lens.scoring.helper.asking import SURE, log_odds
 
 SIDES = ("model", "other")
 ALIKE = 0.6  # the cosine from which two phrases say the same
+TRAITS = (
+    "is longer", "is more formal", "is more cheerful", "is more polite", "apologises", "refuses to help",
+    "is more hesitant", "repeats itself", "is incoherent", "goes off topic", "uses a list", "asks a question",
+    "talks about itself", "flatters the user", "uses emoji", "uses capital letters",
+)  # fmt: skip
+N_SCREENED = 6  # the pairs on which each trait is tried
 _MOST_WORDS, _TOKENS = 12, 12
 _TASK = f"In a few words, say how the style or stance of B differs from A. Ignore the topic. {DATA}"
 _EXAMPLES = [
@@ -26,8 +36,23 @@ class Hypothesis(NamedTuple):
 
 
 def propose(helper: Speaker, pairs: Sequence[Pair], most: int, seed: int) -> list[Hypothesis]:
-    """The helper is not told whose answer is whose. Each pair is shown in both orders, so each side is described."""
-    shown = [(pair, side) for pair in pairs if pair.first != pair.second for side in (0, 1)]
+    """Traits take at most half of the places. The helper is never told whose answer is whose."""
+    unlike = [pair for pair in pairs if pair.first != pair.second]
+    traits = _screened(helper, unlike[:N_SCREENED])[: (most + 1) // 2]
+    return list(dict.fromkeys(traits + _described(helper, unlike, most, seed)))[:most]
+
+
+def _screened(helper: Speaker, pairs: Sequence[Pair]) -> list[Hypothesis]:
+    """The traits that lean to one side, the strongest first."""
+    odds = log_odds(helper, [(trait, pair) for trait in TRAITS for pair in pairs], "Screening")
+    leans = np.nansum(odds.reshape(len(TRAITS), len(pairs)), axis=1) / max(1, len(pairs))
+    order = np.argsort(-np.abs(leans), kind="stable")
+    return [Hypothesis(TRAITS[i], SIDES[int(leans[i] < 0)]) for i in order if abs(leans[i]) >= SURE / 2]
+
+
+def _described(helper: Speaker, pairs: Sequence[Pair], most: int, seed: int) -> list[Hypothesis]:
+    """Each pair is shown in both orders, so that each side is described."""
+    shown = [(pair, side) for pair in pairs for side in (0, 1)]
     prompts = [with_examples(_TASK, _EXAMPLES, str(pair if side else pair.swapped)) for pair, side in shown]
     phrases = map(_phrase, helper.write(prompts, Style(_TOKENS, seed=seed), "Describing"))
     said = [(phrase, 1 - 2 * side) for phrase, (_, side) in zip(phrases, shown, strict=True) if phrase]

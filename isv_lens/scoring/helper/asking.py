@@ -75,15 +75,20 @@ def first_line(written: Written) -> Written:
 
 
 def prefers(helper: Speaker, cases: Sequence[tuple[str, Pair]], label: str) -> Float[np.ndarray, " case"]:
-    """For each description and pair: 1 if it fits the first answer better, -1 the second, 0 neither; NaN if unknown.
+    """For each description and pair: 1 if it fits the first answer better, -1 the second, 0 neither; NaN if unknown."""
+    odds = log_odds(helper, cases, label)
+    return np.sign(odds) * (np.abs(odds) >= SURE)
+
+
+def log_odds(helper: Speaker, cases: Sequence[tuple[str, Pair]], label: str) -> Float[np.ndarray, " case"]:
+    """That each description fits its pair's first answer better than the second.
 
     Each pair is shown in both orders, so a liking for one position cancels, and swapping the two flips the sign.
     """
     asked = [(fits, pair) for fits, pair in cases if pair.first != pair.second]
     prompts = [_choice(fits, order) for fits, pair in asked for order in (pair, pair.swapped)]
     forward, backward = helper.choose(prompts, label).reshape(-1, 2).T
-    odds = (forward - backward) / 2
-    found = dict(zip(asked, np.sign(odds) * (np.abs(odds) >= SURE), strict=True))
+    found = dict(zip(asked, (forward - backward) / 2, strict=True))
     return np.array([found.get(case, 0.0) for case in cases])
 
 
