@@ -108,7 +108,7 @@ def _stack(layout: Spec, ys: Sequence[Spec], title_lines: Sequence[int]) -> None
     top = total = sum(heights) + sum(gaps)
     for i, (y, height, gap) in enumerate(zip(ys, heights, gaps, strict=True)):
         y["domain"], top = [max(0, top - gap - height) / total, (top - gap) / total], top - gap - height
-        if bar := layout.get(numbered("coloraxis", i), {}).get("colorbar"):
+        if "len" in (bar := layout.get(numbered("coloraxis", i), {}).get("colorbar", {})):  # others span all panels
             bar |= beside(layout, i)
     layout["height"] = round(total + layout["margin"]["t"] + layout["margin"]["b"])
 

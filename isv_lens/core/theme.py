@@ -95,7 +95,7 @@ def panels(
     titles: Sequence[str] = (),
     columns: int = 0,
     height: int = 260,
-    gap: float = 0.09,
+    gap: float = 0.12,
 ) -> Spec:
     """The layout of a grid of panels, each with its x and y axis and `height` pixels high. Titles are HTML."""
     columns = min(columns or len(axes), len(axes))

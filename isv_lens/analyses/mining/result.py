@@ -32,7 +32,7 @@ _COLUMNS = [
     Column(
         "n_questions",
         "rests on",
-        "{n_alphas} x {n_questions}",
+        "{n_alphas:.0f} x {n_questions:.0f}",
         "how many of those alphas were measured, and on how many questions",
     ),
     Column("mined_spoof", "mined spoof", "{mined_spoof:+.3f}", "the spoof score over those alphas"),
