@@ -86,7 +86,9 @@ def heads_figure(frame: pd.DataFrame, names: tuple[str, str], concept: str, meth
     ]
     limit = f" ({theme.SMALL_ALPHA})" if method == "gradient" else ""
     subtitle = "A point for each head. "
-    subtitle += "Flipped: it detects the concept in both models, and is clearly inverted in just one."
+    subtitle += (
+        "Flipped: it detects the concept in both models, and is clearly inverted in one and regular in the other."
+    )
     return theme.themed(f"How each head changed on {concept}{limit}", subtitle, traces, layout)
 
 

@@ -134,7 +134,7 @@ class Diff(Result):
                 f"Flipped: {len(self.flipped)} of the {n_scored} scored heads with AUC >= {settings.min_auc:g} in both."
             )
             limit = "These scores are the small-alpha limit. --method fast --heads ... gives the paper's."
-            names = named(self.to_frame("heads").query("flipped"), "They are: ")
+            names = named(self.to_frame("heads").query("flipped"), "By size of change: ")
             paragraphs.append([flips, *[f"{names}."] * bool(names), *[limit] * (settings.method == "gradient")])
         return paragraphs
 
