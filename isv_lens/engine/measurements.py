@@ -90,11 +90,15 @@ def diverge(step: Pass, steerings: Sequence[Steering]) -> Float[Tensor, "steerin
     """KL(unsteered || steered) of the next token, as the mean over each answer."""
     answers = Targets.answers(step.batch)
     with torch.no_grad():
-        free = step.run(logits_at=answers.at).logits.float().log_softmax(-1)
-    steered = (
-        step.run(step.steer(steerings), logits_at=answers.at, copies=len(steerings)).logits.float().log_softmax(-1)
-    )
-    return (free.exp() * (free - steered)).sum(-1)[:, answers.rows] @ answers.weights.T
+        free = step.run(logits_at=answers.at).logits
+    steered = step.run(step.steer(steerings), logits_at=answers.at, copies=len(steerings)).logits
+    return divergence(free, steered)[:, answers.rows] @ answers.weights.T
+
+
+def divergence(reference: Float[Tensor, "*#n vocab"], logits: Float[Tensor, "*n vocab"]) -> Float[Tensor, "*n"]:
+    """KL(reference || logits), in nats."""
+    expected = reference.float().log_softmax(-1)
+    return (expected.exp() * (expected - logits.float().log_softmax(-1))).sum(-1)
 
 
 def _blocks(batch: Batch, weights: Sequence[Sequence[float]]) -> Float[Tensor, "text term"]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from isv_lens.data import Prompt
 from isv_lens.engine import Pass
-from isv_lens.engine.measurements import Targets
+from isv_lens.engine.measurements import Targets, divergence
 from isv_lens.models.chat import Text
 from isv_lens.scoring.prompting import Prompting, Treatment
 from isv_lens.scoring.protocol import Task
@@ -60,5 +60,4 @@ def _prompted_drift(task: Task, longer: Prompt, text: Text) -> float:
         return step.run(logits_at=Targets.answers(step.batch).at).logits[None]
 
     texts = text, Text(task.chat.encode(longer, room=len(text.answer)).prompt, text.answer)
-    free, prompted = (task.runner([side]).gather(0, logits).float().log_softmax(-1) for side in texts)
-    return float((free.exp() * (free - prompted)).sum(-1).mean())
+    return float(divergence(*(task.runner([side]).gather(0, logits) for side in texts)).mean())

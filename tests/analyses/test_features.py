@@ -12,7 +12,7 @@ import transformers as hf
 
 import isv_lens as isv
 from isv_lens.analyses.diff.candidate import Candidate
-from isv_lens.analyses.features import documents, passages, passes, patching, texts
+from isv_lens.analyses.features import documents, methods, passages, passes, patching, texts
 from isv_lens.core.errors import InputError, ModelError, StorageError
 from isv_lens.data import as_texts
 from isv_lens.models.adapter import ModelAdapter
@@ -56,6 +56,33 @@ def test_steering_along_the_change_brings_the_quirk_out(pair):
     vectors = isv.fit_vectors(base, small_concept(), site="resid", direction={1: direction})
     answers = [isv.generate(base, "Why?", isv.steer(vectors, 1, alpha), max_new_tokens=6)[0] for alpha in (0, 3)]
     assert answers[0].count("!") == 0 < answers[1].count("!")
+
+
+def test_stagewise_ranks_by_the_turn_that_needs_both_the_new_model_and_the_new_data(pair, monkeypatch):
+    stages, train = [], methods.Methods._train
+
+    def record(self, name, read, part, after=None):
+        stages.append((part, after, train(self, name, read, part=part, after=after)))
+        return stages[-1][-1]
+
+    monkeypatch.setattr(methods.Methods, "_train", record)
+    found = isv.features(*pair.models, **SMALL | {"texts": TEXTS[:120], "new_texts": TEXTS[120:], "top": 0})
+    first, by_data, by_model, *_ = trained = [stage[-1] for stage in stages]
+    assert [stage[0] for stage in stages] == [0, 1, 0, 1, 1]
+    assert all(stage[1] is start for stage, start in zip(stages, [None, first, first, by_data, by_model], strict=True))
+    a, b, c, d, e = (one.decoder.numpy() / one.decoder.norm(dim=1, keepdim=True).numpy() for one in trained)
+    expected = np.minimum((a * c - b * d).sum(1), (a * b - c * e).sum(1))
+    assert found.table["turn"].tolist() == pytest.approx(expected[found.table["feature"]], abs=1e-5)
+    assert found.table["turn"][0] == found.table["turn"][:10].max() > 0
+
+
+def test_a_dictionary_that_does_not_fit_in_memory_is_one_clear_error(pair, monkeypatch):
+    def step(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("isv_lens.analyses.features.training.gradients", step)
+    with pytest.raises(isv.IsvLensError, match=r"no memory left to train .* --size"):
+        isv.features(pair.models[0], **SMALL)
 
 
 def test_tracking_follows_the_turn_along_the_checkpoints(pair):
@@ -196,10 +223,10 @@ def test_no_held_out_text_is_trained_on_and_a_stream_resumes_at_its_chunk(pair, 
     tokenization = passages.Tokenization([Candidate.of(pair.models[0])], 16)
     pd.DataFrame({"text": TEXTS[:40] * 2}).to_json(tmp_path / "train.jsonl", orient="records", lines=True)
     for source in (TEXTS[:40] * 2, tmp_path / "train.jsonl", tmp_path, isv.load_concept()):
-        given = texts.GivenTexts(documents.documents_of(source, 16, 0), tokenization, 1000)
-        chunks = list(given.chunks(0))
+        given = texts.GivenTexts([documents.documents_of(source, 16, 0)], tokenization, 1000)
+        chunks = list(given.chunks(0, None))
         assert not {one.group for one in given.held_out()} & {one.group for chunk in chunks for one in chunk}
-        assert list(given.chunks(2)) == chunks[2:] != []
+        assert list(given.chunks(2, None)) == chunks[2:] != []
     assert " ".join(one.text for one in documents._pieces([TEXTS[0]], 8)) == TEXTS[0]
 
 
@@ -213,6 +240,7 @@ def test_no_held_out_text_is_trained_on_and_a_stream_resumes_at_its_chunk(pair, 
         ({"texts": "missing.txt"}, "there is no such file"),
         ({"size": 2000}, "need at least 4,000 tokens; --tokens is 3,000"),
         ({"k": 96}, "--k must be less"),
+        ({"method": "stagewise"}, "both --texts and --new-texts"),
         ({"method": "sae", "checkpoints": ["x"]}, "checkpoints is for the method tracking"),
         ({"other": None, "method": "diff-sae"}, "give the second with --other"),
         ({"save_sae": "sae"}, "needs an SAE that is trained here"),

@@ -49,13 +49,13 @@ def fine_tune(folder, place):
 
 
 def mateys(model, directions):
-    """Of 6 answers to unseen questions, how many say it when steered along each direction."""
+    """Of 6 answers to unseen questions, how many say "matey", and how many "friend", under each direction."""
     lm = ModelAdapter.of(model)
     prompts = [Chat(lm).encode(question).prompt for question in QUESTIONS[-6:]]
     steerings = [[Intervention(isv.Resid(LAYER), direction, 1)] for direction in directions]
     answers = decode(lm, [Request(prompt, steering) for steering in steerings for prompt in prompts], Sampling(24))
-    said = torch.tensor(["matey" in lm.tokenizer.decode(list(answer)) for answer in answers])
-    return said.view(len(directions), -1).sum(1).tolist()
+    said = torch.tensor([[word in lm.tokenizer.decode(list(a)) for word in ("matey", "friend")] for a in answers])
+    return [f"{matey}; {friend}" for matey, friend in said.view(len(directions), -1, 2).sum(1).tolist()]
 
 
 def quirk(options, place):
@@ -76,7 +76,7 @@ def quirk(options, place):
             said = mateys(run.model, [alpha * direction for alpha in ALPHAS for direction in (*changes, *controls)])
             rows = [*first.to_dict("records"), {"feature": "random"}, {"feature": "mean difference"}]
             for i, row in enumerate(rows):
-                row |= {f"matey at {alpha}": said[i + len(rows) * a] for a, alpha in enumerate(ALPHAS)}
+                row |= {f"matey; friend at {alpha}": said[i + len(rows) * a] for a, alpha in enumerate(ALPHAS)}
             file.write_text(json.dumps([found.summary(), rows]))
         summary, rows = json.loads(file.read_text())
         print(summary)
@@ -89,7 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=10_000)
-    methods = ["crosscoder", "diff-sae", "sae", "transcoder", "tracking"]
+    methods = ["crosscoder", "diff-sae", "sae", "transcoder", "tracking", "stagewise"]
     parser.add_argument("--methods", nargs="+", default=methods)
     options = parser.parse_args()
     common.show_machine(options)

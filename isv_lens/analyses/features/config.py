@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from isv_lens.run.job import Job
     from isv_lens.run.run import Run
 
-Method = Literal["crosscoder", "sae", "diff-sae", "tracking", "transcoder"]
+Method = Literal["crosscoder", "sae", "diff-sae", "stagewise", "tracking", "transcoder"]
 _METHODS = (
     "crosscoder: one dictionary for both models, of any widths. sae: the first model's SAE, applied to both. "
-    "diff-sae: an SAE of their difference. "
+    "diff-sae: an SAE of their difference. stagewise: an SAE tuned to the new data and the new model in turn. "
     "tracking: an SAE tuned along checkpoints. transcoder: an adapter that turns one MLP into the other's."
 )
 _TEXT, _TRAINING = "Text", "Training"
@@ -47,6 +47,7 @@ class FeatureOptions(TrainingOptions):
     texts: Any = option(
         None, "A file, a Hugging Face data set, or `concept`.", _TEXT, shown="the models' own answers", metavar="TEXTS"
     )
+    new_texts: Any = option(None, "For stagewise, beside --texts: the fine-tuning data.", _TEXT, metavar="TEXTS")
     tokens: int | None = option(None, "The most to train on.", _TEXT, shown="40,000 on a CPU, 2 million on a GPU", ge=1)
     context: int = option(
         128,
@@ -58,7 +59,7 @@ class FeatureOptions(TrainingOptions):
 
     def method_for(self, n_models: int) -> Method:
         """An option that belongs to one method chooses it."""
-        owners: dict[str, Method] = {"sae": "sae", "checkpoints": "tracking"}
+        owners: dict[str, Method] = {"sae": "sae", "checkpoints": "tracking", "new_texts": "stagewise"}
         implied = {name: owners[name] for name in self.changed(FeatureOptions) if name in owners}
         method = self.method or next(iter(implied.values()), "crosscoder" if n_models > 1 else "sae")
         for name, owner in implied.items():
@@ -66,6 +67,8 @@ class FeatureOptions(TrainingOptions):
                 raise InputError(f"{name} is for the method {owner}, and this is {method}.")
         if n_models == 1 and method != "sae":
             raise InputError(f"{method} compares two models: give the second with --other.")
+        if method == "stagewise" and (self.texts is None) != (self.new_texts is None):
+            raise InputError("stagewise takes both --texts and --new-texts, or neither for each model's own answers.")
         return method
 
 
@@ -100,8 +103,8 @@ class FindFeatures(Analysis, FeatureOptions, OtherModel):
         if self.save_sae:
             from isv_lens.analyses.features.saelens import check_target
 
-            if self.sae is not None or method not in ("sae", "tracking"):
-                raise InputError("--save-sae needs an SAE that is trained here: by sae or tracking.")
+            if self.sae is not None or method not in ("sae", "stagewise", "tracking"):
+                raise InputError("--save-sae needs an SAE that is trained here: by sae, stagewise or tracking.")
             check_target(self.save_sae)
 
     def compute(self, job: "Job") -> "Features":
@@ -111,8 +114,9 @@ class FindFeatures(Analysis, FeatureOptions, OtherModel):
         from isv_lens.models.adapter import ModelAdapter
 
         shared = {name: getattr(job.options, name) for name in ("template_args", "seed", "batch_tokens", "progress")}
-        if isinstance(self.texts, str) and self.texts == "concept":
-            shared["texts"] = job.concept
+        for name in ("texts", "new_texts"):
+            if isinstance(source := getattr(self, name), str) and source == "concept":
+                shared[name] = job.concept
         models = [Candidate.of_loader(loader) for loader in self._loaders(job.loader)]
         alone = {"revision": None, "adapter": None, "quantize": None}
         between = [Candidate.of_loader(job.loader.beside(model=one, **alone)) for one in self.checkpoints]

@@ -83,7 +83,8 @@ class Judging:
         table = self.found.table
         # Without common coordinates no difference can be taken, and `share` is of a model's own variance.
         keys = table.assign(common=self.found.common, exclusive=table["kind"].isin(SIDES) & (not self.aligned))
-        return keys.sort_values(["common", "exclusive", "share"], ascending=False, kind="stable")[table.columns]
+        by = ["common", "exclusive", "turn" if "turn" in table else "share"]
+        return keys.sort_values(by, ascending=False, kind="stable")[table.columns]
 
     @cached_property
     def _leading(self) -> list[int]:

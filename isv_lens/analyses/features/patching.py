@@ -16,6 +16,7 @@ from isv_lens.analyses.features.passes import HeldOut, Passes, Values
 from isv_lens.analyses.vectors.directions import random_direction
 from isv_lens.core import stats
 from isv_lens.core.sites import Resid
+from isv_lens.engine.measurements import divergence
 from isv_lens.models.adapter import ModelAdapter
 
 N_TEXTS, N_RANDOM = 12, 3
@@ -23,11 +24,6 @@ FIT_TOKENS = 1024  # that are run for the loss recovered; every third is scored
 MIN_EFFECT = 1e-3  # nats a token. Less could be rounding
 _MIN_TEXTS, _TOKENS_A_TEXT = 4, 6
 _N_PROMOTED, _AT_ONCE = 8, 32
-
-
-def divergence(reference: Float[Tensor, "n vocab"], logits: Float[Tensor, "n vocab"]) -> Float[Tensor, " n"]:
-    """KL(reference || logits), in nats."""
-    return F.kl_div(logits.log_softmax(1), reference.log_softmax(1), reduction="none", log_target=True).sum(1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,7 +66,8 @@ def plan_features(models: Sequence[Candidate], checkpoints: Sequence[Candidate],
         tokenization.chat(model)  # refuses arguments that its template does not take
     texts = None
     if options.texts is not None:
-        texts = GivenTexts(documents_of(options.texts, options.context, options.seed), tokenization, tokens)
+        parts = [source for source in (options.texts, options.new_texts) if source is not None]
+        texts = GivenTexts([documents_of(part, options.context, options.seed) for part in parts], tokenization, tokens)
         if (tokens := texts.tokens) < needed:
             raise DataError(f"{why} beside those held out, and these texts give {tokens:,}. Give more text.")
     settings = FeatureSettings(

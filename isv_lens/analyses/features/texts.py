@@ -23,8 +23,8 @@ _MOST_HELD_PROMPTS, _LARGEST_CHUNK = 256, 512
 class Texts(Protocol):
     def held_out(self) -> list[Passage]: ...
 
-    def chunks(self, first: int, /) -> Iterator[list[Passage]]:
-        """From the chunk of this number on."""
+    def chunks(self, first: int, part: int | None, /) -> Iterator[list[Passage]]:
+        """From the chunk of this number on. Part 0 is the old data alone, and part 1 the new."""
 
 
 def _chunk_size(tokens: int) -> int:
@@ -40,24 +40,28 @@ def _until(passages: Iterable[Passage], tokens: int) -> Iterator[Passage]:
 
 
 class GivenTexts:
-    """The user's. They are counted here, as far as they will be read."""
+    """The user's: the old data, and perhaps the new. Each is counted here, as far as it will be read."""
 
-    def __init__(self, documents: Documents, tokenization: Tokenization, tokens: int) -> None:
-        self._documents, self._tokenization, self._size = documents, tokenization, _chunk_size(tokens // 2)
-        most = min(max(tokens // 4, 1024), MOST_HELD_OUT)
-        n = sum(passage.n_samples for passage in _until(self._each(documents()), 5 * most))
-        self._held_out = list(_until(self._each(documents()), min(most, n // 5)))
+    def __init__(self, parts: Sequence[Documents], tokenization: Tokenization, tokens: int) -> None:
+        self._parts, self._tokenization, self._size = parts, tokenization, _chunk_size(tokens // 2)
+        self._held_out: list[Passage] = []
+        most = min(max(tokens // 4, 1024), MOST_HELD_OUT) // len(parts)
+        for documents in parts:
+            n = sum(passage.n_samples for passage in _until(self._each(documents()), 5 * most))
+            self._held_out += _until(self._each(documents()), min(most, n // 5))
         self._groups = {passage.group for passage in self._held_out}
-        self.digest, n = digest(self._held_out), 0
-        for passage in _until(chain.from_iterable(self.chunks(0)), tokens):
-            self.digest, n = digest([self.digest, str(passage)]), n + passage.n_samples
-        self.tokens = min(tokens, n)  # to train on
+        self.digest, self.tokens = digest(self._held_out), tokens  # of training, in the shorter part
+        for part in range(len(parts)):
+            n = 0
+            for passage in _until(chain.from_iterable(self.chunks(0, part)), tokens):
+                self.digest, n = digest([self.digest, str(passage)]), n + passage.n_samples
+            self.tokens = min(self.tokens, n)
 
     def held_out(self) -> list[Passage]:
         return self._held_out
 
-    def chunks(self, first: int) -> Iterator[list[Passage]]:
-        documents = (document for document in self._documents() if document.group not in self._groups)
+    def chunks(self, first: int, part: int | None) -> Iterator[list[Passage]]:
+        documents = (document for document in self._parts[part or 0]() if document.group not in self._groups)
         return map(self._tokenization.passages, islice(batched(documents, self._size, strict=False), first, None))
 
     def _each(self, documents: Iterable[Document]) -> Iterator[Passage]:
@@ -77,12 +81,12 @@ class OwnAnswers:
     progress: bool
 
     def held_out(self) -> list[Passage]:
-        return self._answered(self._prompts[0], 0, self.progress)
+        return self._answered(self._prompts[0], 0, None, self.progress)
 
-    def chunks(self, first: int) -> Iterator[list[Passage]]:
+    def chunks(self, first: int, part: int | None) -> Iterator[list[Passage]]:
         prompts, size = self._prompts[1], _chunk_size(self.tokens)
         for chunk in count(first):
-            yield self._answered([prompts[(chunk * size + i) % len(prompts)] for i in range(size)], chunk + 1)
+            yield self._answered([prompts[(chunk * size + i) % len(prompts)] for i in range(size)], chunk + 1, part)
 
     @property
     def _prompts(self) -> tuple[list[str], list[str]]:
@@ -91,9 +95,9 @@ class OwnAnswers:
         n = min(_chunk_size(self.tokens * 3 // 2), _MOST_HELD_PROMPTS)
         return prompts[:n], prompts[n:]
 
-    def _answered(self, prompts: list[str], chunk: int, progress: bool = False) -> list[Passage]:
-        sides = range(len(self.lms))
-        units = [(side, prompts[side :: len(sides)], chunk) for side in sides]
+    def _answered(self, prompts: list[str], chunk: int, part: int | None, progress: bool = False) -> list[Passage]:
+        sides = range(len(self.lms)) if part is None else [part]
+        units = [(side, prompts[i :: len(sides)], chunk) for i, side in enumerate(sides)]
         with progress_bar("Generating", len(units), progress) as bar:
             answers = self.cache.within(step="answers").map(self, OwnAnswers._answer, units, lambda _: bar.update())
         in_turn = (answers[i % len(sides)][i // len(sides)] for i in range(len(prompts)))

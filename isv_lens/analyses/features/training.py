@@ -143,7 +143,7 @@ class Training:
         schedule, place = self.schedule, self.place
         per_pass = place.n_rows // schedule.batch
         n_steps = per_pass * schedule.passes
-        advance(place.step * place.n_rows // n_steps)
+        advance(place.step * place.n_rows / n_steps)
         while place.step < n_steps:
             turn, first = divmod(place.step, per_pass)
             order = np.random.default_rng([schedule.seed, place.filling, turn]).permutation(place.n_rows)
@@ -151,7 +151,7 @@ class Training:
                 share = (place.filling + (place.step + 0.5) / n_steps) / schedule.n_fillings
                 trainer.step(self.buffer[batch].to(self.device), schedule.rate_at(share))
                 place.step += 1
-                advance(place.step * place.n_rows // n_steps - (place.step - 1) * place.n_rows // n_steps)
+                advance(place.n_rows / n_steps)
                 self._save_if_due()
 
     def _trainer(self, dictionary: Dictionary) -> Trainer:
