@@ -17,6 +17,11 @@ from .analyses.localize.result import Localization as Localization
 from .analyses.making.compute import make_concept as make_concept
 from .analyses.mining.compute import mine as mine
 from .analyses.mining.result import Mining as Mining
+from .analyses.operators.condition import fit_condition as fit_condition
+from .analyses.operators.condition import meets as meets
+from .analyses.operators.kernel import fit_kernel as fit_kernel
+from .analyses.operators.manifold import Manifold as Manifold
+from .analyses.operators.manifold import fit_manifold as fit_manifold
 from .analyses.spoof.bounds import Bounds as Bounds
 from .analyses.spoof.bounds import Guarantee as Guarantee
 from .analyses.spoof.bounds import guaranteed_epsilon as guaranteed_epsilon
@@ -29,6 +34,7 @@ from .analyses.steering.probes import probe_accuracy as probe_accuracy
 from .analyses.steering.result import ItiSearch as ItiSearch
 from .analyses.vectors.fit import fit_vectors as fit_vectors
 from .analyses.vectors.result import Vectors as Vectors
+from .core.conditions import Condition as Condition
 from .core.config import option as option
 from .core.errors import IsvLensError as IsvLensError
 from .core.errors import SlowRouteWarning as SlowRouteWarning
@@ -45,6 +51,7 @@ from .data import load_rows as load_rows
 from .data import save_rows as save_rows
 from .data.pairs import Pair as Pair
 from .data.summary import describe_rows as describe_rows
+from .data.values import load_values as load_values
 from .diagnostics.compute import Check as Check
 from .diagnostics.compute import check as check
 from .exporting import Export as Export
@@ -52,6 +59,7 @@ from .exporting import export as export
 from .hooks import Bundle as Bundle
 from .hooks import Probe as Probe
 from .hooks import ablate as ablate
+from .hooks import affine as affine
 from .hooks import clamp as clamp
 from .hooks import intervene as intervene
 from .hooks import iti as iti

@@ -57,6 +57,18 @@ def clamp(
     _save(isv.clamp(isv.Vectors.load(vectors), heads, value, positions=positions), out)
 
 
+@app.command()
+def affine(
+    vectors: Vectors,
+    heads: Sites,
+    out: Out,
+    alpha: Annotated[float, typer.Option(help="0 is a typical negative example, and 1 a positive one.")],
+    positions: Positions = "all",
+) -> None:
+    """Put each site at the negative side's level along its own vector, and add alpha times that vector."""
+    _save(isv.affine(isv.Vectors.load(vectors), heads, alpha, positions=positions), out)
+
+
 def generate(
     model: ModelOptions,
     prompts: Annotated[list[str], typer.Argument(help="One or more questions.", metavar="PROMPT...")],

@@ -139,7 +139,9 @@ def _canonical(value: Any) -> Any:
         return _canonical(dict(value))
     if dataclasses.is_dataclass(value):
         name = type(value).__name__ + getattr(value, "definition_id", "")  # which tells a user's operators apart
-        return {name: [_canonical(getattr(value, f.name)) for f in dataclasses.fields(value)]}
+        # An optional field counts only where it is set, so that stored keys outlive its addition.
+        held = [f.name for f in dataclasses.fields(value) if not f.metadata.get("optional") or getattr(value, f.name)]
+        return {name: [_canonical(getattr(value, field_name)) for field_name in held]}
     if hasattr(value, "shape") and (array := np.asarray(value)).dtype != object:
         return {"array": [str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()]}
     raise InputError(f"A unit of work must be plain data to have a key; got a {type(value).__name__}.")

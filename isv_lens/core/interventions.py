@@ -6,8 +6,8 @@ both apply interventions through `stack_edits` and `apply_edits`.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
@@ -15,12 +15,14 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from isv_lens.core.conditions import Condition
 from isv_lens.core.errors import InputError, check_option
-from isv_lens.core.operators import Ablate, Add, Clamp, Operator, as_operator
+from isv_lens.core.operators import Ablate, Add, Affine, Clamp, Operator, as_operator
 from isv_lens.core.sites import Point, Shape, Site, grid_index
 
 Positions = Literal["all", "last", "prompt", "generated"]
 Read = Literal["last", "mean"] | int
+_PROJECTING = Ablate, Affine, Clamp
 
 
 class Role(IntEnum):
@@ -41,22 +43,33 @@ class Intervention:
     coefficient: float
     positions: Positions = "all"
     operator: Operator = Add()  # noqa: RUF009 (it is frozen)
+    conditions: tuple[Condition, ...] = field(default=(), metadata={"optional": True})  # a prompt must meet them all
 
     def __post_init__(self) -> None:
         check_option("positions", self.positions, Positions)
         object.__setattr__(self, "operator", as_operator(self.operator))
         if not math.isfinite(self.coefficient):
             raise InputError(f"alpha must be a finite number; got {self.coefficient}.")
-        if type(self.operator) in (Ablate, Clamp) and not self.tensor.any():
-            raise InputError(f"{self.site.title} has a vector of zero, so no direction to {self.operator.name}.")
+        if type(self.operator) in _PROJECTING and not self.tensor.any():
+            verb = self.operator.name.replace("affine", "steer along")
+            raise InputError(f"{self.site.title} has a vector of zero, so no direction to {verb}.")
 
     @property
     def adds(self) -> bool:
-        """Whether this is a fixed offset, whatever the activation."""
-        return type(self.operator) is Add
+        """Whether this is a fixed offset, whatever the activation and the prompt."""
+        return type(self.operator) is Add and not self.conditions
 
 
 Steering = Sequence[Intervention]  # applied in order; empty means unsteered
+
+
+def conditions_of(items: Iterable[Intervention]) -> list[Condition]:
+    return list(dict.fromkeys(condition for item in items for condition in item.conditions))
+
+
+def decided(steering: Iterable[Intervention], met: Collection[Condition]) -> Steering:
+    """What is done to a row whose prompt meets these conditions, and no others."""
+    return tuple(replace(item, conditions=()) for item in steering if all(each in met for each in item.conditions))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +110,8 @@ def stack_edits(steerings: Sequence[Steering], shape: Shape) -> dict[Point, Edit
     for row, steering in enumerate(steerings):
         barriers: Counter[tuple[Point, int]] = Counter()
         for item in steering:
+            if item.conditions:
+                raise InputError("This measurement cannot take conditional steering.")
             point, head = item.site.point, item.site.head
             edits = points.setdefault(point, {})
             for action, tensor in _actions(item):
@@ -114,10 +129,12 @@ def stack_edits(steerings: Sequence[Steering], shape: Shape) -> dict[Point, Edit
 
 
 def _actions(item: Intervention) -> list[tuple[Any, Tensor]]:
-    """Adding, ablating and clamping reduce to two actions, which stack across heads and steerings."""
+    """Adding, ablating, clamping and affine steering reduce to two actions, which stack across heads and steerings."""
+    if type(item.operator) is Affine:
+        item = replace(item, operator=Clamp(), coefficient=item.operator.target(item.tensor, item.coefficient))
     if item.adds:
         return [("add", item.coefficient * item.tensor)]
-    if type(item.operator) not in (Ablate, Clamp):
+    if type(item.operator) not in _PROJECTING:
         return [(item, item.tensor)]
     norm = item.tensor.norm()
     unit = item.tensor / norm

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from isv_lens.core import storage
+from isv_lens.core import curves, storage
 from isv_lens.core.errors import InputError, first_line
 
 Tokens = Float[Tensor, "token width"]
@@ -118,6 +118,51 @@ class Ablate(Operator):
 
     def apply(self, z: Tokens, vector: Vector, strength: float) -> Tokens:
         return Clamp().apply(z, vector, 0)
+
+
+class Affine(Operator):
+    """z - proj(z - r) + alpha mu, where proj projects on mu and r is the negative side's mean. That is a clamp."""
+
+    name = "affine"
+    level: float  # <r, mu>
+
+    def target(self, vector: Vector, strength: float) -> float:
+        return self.level + strength * float(vector @ vector)
+
+    def apply(self, z: Tokens, vector: Vector, strength: float) -> Tokens:
+        return Clamp().apply(z, vector, self.target(vector, strength))
+
+
+class Curved(Operator):
+    """An operator whose equation is the function of its name in `curves.py`, which an export can carry."""
+
+    scales = True
+
+    def apply(self, z: Tokens, vector: Vector, strength: float) -> Tokens:
+        return getattr(curves, self.name)(z, vector, strength, **self._fields())
+
+
+class Kernel(Curved):
+    """Kernel-PCA steering, as `fit_kernel` gives it. The kernel sees x = (z - mean) / scale."""
+
+    name = "kernel"
+    degree: int  # of the kernel (<x, y> + 1)^degree
+    mean: Vector
+    scale: float
+    reach: float  # a longer x is shortened to this
+    examples: Float[Tensor, "example width"]
+    centre: Float[Tensor, " example"]  # the mean kernel value with each example
+    encoder: Float[Tensor, "example component"]
+    codes: Float[Tensor, "example component"]  # phi of the examples
+    decoder: Float[Tensor, "example width"]
+    direction: Float[Tensor, " component"]  # the difference of the two sides' mean codes
+
+
+class Subspace(Curved):
+    """Manifold steering. Its vector is the point on the curve that is steered to."""
+
+    name = "subspace"
+    basis: Float[Tensor, "width component"]
 
 
 def as_operator(value: Operator | str) -> Operator:

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from isv_lens.core.errors import InputError, SlowRouteWarning
-from isv_lens.core.interventions import Intervention, Steering, stack_edits
+from isv_lens.core.interventions import Intervention, Steering, conditions_of, decided, stack_edits
 from isv_lens.core.sites import Head, Kind
 from isv_lens.engine.budget import cache_budget, most_rows, prompt_budget, token_budget
 from isv_lens.engine.checking import SHORT, choose_route, fixed_noise, short_cut
 from isv_lens.engine.guards import check_finite, out_of_memory, running
 from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import PaddedRoute
+from isv_lens.engine.runner import conditions_met
 from isv_lens.engine.steppers import CachedStepper, PlainStepper, Stepper, of_rows
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.agreement import agree, agree_when_steered
@@ -59,6 +60,7 @@ def decode(
     advance: Callable[[int], object] = lambda n: None,
 ) -> list[tuple[int, ...]]:
     """Each request's new tokens, without the one that ended its turn. `advance` counts finished requests."""
+    requests = _decided(lm, requests, batch_tokens)
     (steerings, steering_of), lengths = _distinct_steerings(requests), [len(request.prompt) for request in requests]
     kinds = {item.site.kind for steering in steerings for item in steering}
     packed_tokens = token_budget(lm, batch_tokens) if len(requests) >= _LEAST_PACKED else 0
@@ -94,6 +96,18 @@ def decode(
         answers.update(zip(batch, found, strict=True))
         advance(len(batch))
     return [answers[i] for i in range(len(requests))]
+
+
+def _decided(lm: ModelAdapter, requests: Sequence[Request], batch_tokens: int | None) -> Sequence[Request]:
+    """Each request with the part of its steering that its prompt calls for. Those that are alike still share one."""
+    if not (conditions := conditions_of(chain(*_distinct_steerings(requests)[0]))):
+        return requests
+    met = conditions_met(lm, [request.prompt for request in requests], conditions, batch_tokens)
+    keys = [(id(request.steering), own) for request, own in zip(requests, met, strict=True)]
+    steerings = {
+        key: decided(request.steering, key[1]) for key, request in dict(zip(keys, requests, strict=True)).items()
+    }
+    return [request._replace(steering=steerings[key]) for key, request in zip(keys, requests, strict=True)]
 
 
 def _distinct_steerings(requests: Sequence[Request]) -> tuple[list[Steering], list[int]]:

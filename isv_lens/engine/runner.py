@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from isv_lens.core.interventions import Readout, Steering
-from isv_lens.core.sites import Input, Kind
+from isv_lens.core.conditions import Condition
+from isv_lens.core.interventions import Readout, Steering, conditions_of, decided
+from isv_lens.core.sites import Input, Kind, Resid
 from isv_lens.engine import measurements
 from isv_lens.engine.budget import token_budget
 from isv_lens.engine.checking import choose_route
@@ -22,6 +24,7 @@ from isv_lens.engine.rotary import Rotary
 from isv_lens.engine.routes import Checkpoint, PaddedRoute, Residuals, Route, resume
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
+from isv_lens.models.user_hooks import without_hooks
 
 
 class Predictions(NamedTuple):
@@ -55,6 +58,7 @@ class BatchRunner:
     ) -> None:
         self.lm, self.texts, self._marks, self._fill = lm, texts, marks, fill
         self.budget, self._start = token_budget(lm, batch_tokens, gradients), start
+        self._by_conditions: dict[tuple[Condition, ...], list[tuple[frozenset[Condition], list[int], BatchRunner]]] = {}
         self._kinds: set[Kind | Input] = {"head"}
         self._all, regime = [*texts, *beside], Rotary.of(lm).regime
         self._regimes = [[regime(len(text.tokens)) for text in self._all[i :: len(texts)]] for i in range(len(texts))]
@@ -128,11 +132,12 @@ class BatchRunner:
                 by_text[self.texts[i]] = step.start.residual.flatten(0, 1), path
         return Residuals(layer, by_text)
 
-    def part(self, members: Sequence[int], marks: Marks, layer: int) -> "BatchRunner":
+    def part(self, members: Sequence[int], marks: Marks | None, layer: int) -> "BatchRunner":
         """A runner of some of the texts, which may repeat. It starts from this one's residuals at `layer`."""
         part = copy(self)
         part.texts, part._regimes = [self.texts[i] for i in members], [self._regimes[i] for i in members]
         part._marks, part._kinds, part._start = marks, set(self._kinds), self.residuals(layer)
+        part._by_conditions = {}
         part._take(self.route)
         return part
 
@@ -161,8 +166,24 @@ class BatchRunner:
             return torch.cat([measure(step, steerings[i : i + copies]) for i in range(0, len(steerings), copies)])
 
         self.use(item.site.kind for steering in steerings for item in steering)
+        if conditions := tuple(conditions_of(chain(*steerings))):
+            order, values = [], []
+            for met, members, part in self._split_by(conditions):
+                order += members
+                values.append(part._steered(measure, [decided(steering, met) for steering in steerings], lowest_read))
+            return torch.cat(values, dim=1)[:, torch.tensor(order).argsort()]
         steered = [item.site.layer for steering in steerings for item in steering]
         return self.gather(min(lowest_read, min(steered, default=0)), work)
+
+    def _split_by(
+        self, conditions: tuple[Condition, ...]
+    ) -> list[tuple[frozenset[Condition], list[int], "BatchRunner"]]:
+        """A runner for the texts that meet the same conditions, since only those can share a steered token."""
+        if conditions not in self._by_conditions:
+            met = conditions_met(self.lm, [text.prompt for text in self.texts], conditions, self.budget)
+            groups = {same: [i for i, each in enumerate(met) if each == same] for same in dict.fromkeys(met)}
+            self._by_conditions[conditions] = [(same, own, self.part(own, None, 0)) for same, own in groups.items()]
+        return self._by_conditions[conditions]
 
     def each[T](self, layer: int, work: Callable[[Pass], T]) -> Iterator[tuple[list[int], T]]:
         """`work` on every batch from `layer` on. Out of memory, the batches still to come are halved."""
@@ -188,3 +209,15 @@ class BatchRunner:
         for old in self._batches:
             old.cache.clear()
         self._batches[done:] = self._pack([i for batch in self._batches[done:] for i in batch.texts])
+
+
+def conditions_met(
+    lm: ModelAdapter, prompts: Sequence[tuple[int, ...]], conditions: Sequence[Condition], batch_tokens: int | None
+) -> list[frozenset[Condition]]:
+    """Those that each prompt meets. It is read alone: with no answer, no steering and no hook of the user's."""
+    distinct, sites = list(dict.fromkeys(prompts)), tuple(Resid(n) for n in sorted({c.layer for c in conditions}))
+    with without_hooks(lm.model):
+        (z,) = BatchRunner(lm, list(map(Text, distinct)), batch_tokens).read(Readout(sites))
+    holds = {condition: condition.holds(z[:, sites.index(Resid(condition.layer))]) for condition in conditions}
+    met = {prompt: frozenset(c for c in conditions if holds[c][i]) for i, prompt in enumerate(distinct)}
+    return [met[prompt] for prompt in prompts]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from isv_lens.core.display import estimate, printable
-from isv_lens.core.interventions import Intervention
+from isv_lens.core.interventions import Intervention, conditions_of
 from isv_lens.core.provenance import ModelInfo, library_versions, without_paths
 from isv_lens.exporting.checking import Check
 from isv_lens.exporting.gguf_format import FILE
@@ -61,7 +61,7 @@ def write_card(
     about += [f"- Quantised to {model.quantize}"] if model.quantize else []
     about += [f"- Id of its weights, config, tokenizer, chat template and end tokens: {model.short_id}"]
     about += [f"- Chat template arguments: {_code(json.dumps(bundle.provenance.template_args))}"]
-    masked = any(item.positions != "all" for item in bundle.interventions)
+    masked = any(item.positions != "all" or item.conditions for item in bundle.interventions)
     sections = [
         f"# Steering for {_code(model.name)}, as {format}",
         "\n".join(about),
@@ -124,6 +124,10 @@ def _steering(part: Steer, model: ModelInfo) -> str:
     if "method" in settings:
         facts.append(f"{_code(settings['method'])} with alpha {settings['alpha'] * settings.get('scale', 1):g}")
     facts.append(f"at {'/'.join(sorted({item.positions for item in part.interventions}))} positions")
+    facts += [
+        f"only for prompts that meet {_code(condition.name)} ({condition.accuracy:.0%} right on validation)"
+        for condition in conditions_of(part.interventions)
+    ]
     sites = ", ".join(f"{item.site} ({_action(item)})" for item in part.interventions)
     legend = "Each site, counted from 0 (a head is layer.head), with its signed alpha or its operator"
     return f"{', '.join(facts)}. {legend}:\n\n{sites}"
@@ -131,7 +135,7 @@ def _steering(part: Steer, model: ModelInfo) -> str:
 
 def _action(item: Intervention) -> str:
     actions = {"add": f"{item.coefficient:+g}", "ablate": "ablated", "clamp": f"clamped to {item.coefficient:g}"}
-    return actions[item.operator.name]
+    return actions.get(item.operator.name, f"{item.operator.name} at {item.coefficient:+g}")
 
 
 def _sample(sample: Sample) -> str:

@@ -60,15 +60,15 @@ class Trial:
         answer = lm.tokenizer.encode(_ANSWER, add_special_tokens=False)
         tokens, mask = torch.tensor([[*prompt, *answer][: lm.context]]), torch.ones(1, len(prompt), dtype=torch.long)
 
-        def logits(hooks: Sequence[Hook]) -> Logits:
+        def logits(hooks: Bundle) -> Logits:
             given = tokens.to(lm.device)
-            with torch.no_grad(), lm.evaluating(), lm.model.hooks(fwd_hooks=hooks):
+            with torch.no_grad(), lm.evaluating(), hooks.on(lm.model, transfer=True):
                 found = _centred(lm.model(given, attention_mask=torch.ones_like(given)))
             check_finite(found, lm)
             return found
 
         masked = Bundle([replace(part, attention_mask=mask) for part in bundle.parts if isinstance(part, Steer)])
-        return cls(tokens, mask, logits([*masked, *further]), logits([]), lm.dtype)
+        return cls(tokens, mask, logits(masked + list(further)), logits(Bundle()), lm.dtype)
 
     def check_prompt(self, ids: Int[Tensor, "1 prompt"]) -> None:
         if not torch.equal(ids, self.tokens[:, : self.prompt_mask.shape[1]]):

@@ -1,12 +1,14 @@
 """A bundle as what the formats need: edits at places in Hugging Face blocks, and their sums if they only add."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from isv_lens.core.conditions import Condition
 from isv_lens.core.errors import InputError, ModelError
-from isv_lens.core.interventions import Positions, stack_edits
+from isv_lens.core.interventions import Intervention, Positions, stack_edits
+from isv_lens.core.operators import Affine, Kernel, Subspace
 from isv_lens.core.sites import Kind
 from isv_lens.hooks import Bundle
 
@@ -34,8 +36,10 @@ class Edit(NamedTuple):
     """Add each head's row to its output, or project that row out of it. A clamp is one of each."""
 
     place: Place
-    action: Literal["add", "ablate"]
-    tensor: Float[Tensor, "head width"]  # rows to ablate have length one, or zero
+    action: str  # "add", "ablate", or the name of a curved operator
+    tensor: Float[Tensor, "*head width"]  # rows to ablate have length one, or zero
+    conditions: tuple[Condition, ...] = ()
+    curved: Intervention | None = None  # whose vector the tensor then is
 
 
 Offsets = dict[Place, Float[Tensor, " width"]]  # a layer's heads lie side by side
@@ -47,18 +51,34 @@ def edits_of(bundle: Bundle) -> list[Edit]:
         raise InputError(f"export takes a bundle, as iti or load_bundle gives; got {type(bundle).__name__}.")
     edits = []
     for part in bundle.only_steering("be exported"):
-        for point, steps in stack_edits([part.interventions], part.shape).items():
-            for (_, positions, action), tensor in steps.items():
-                if not isinstance(action, str):
-                    raise InputError(
-                        f"This bundle uses the operator {action.operator.name!r}, whose code no export carries: "
-                        "only additive steering, ablate and clamp can be exported."
-                    )
-                place = Place(point.layer, part.shape.kind, positions)
-                edits.append(Edit(place, action, tensor[0].detach().float().cpu()))
-    if all(edit.action == "add" for edit in edits) and not _sums(edits):
+        for conditions, steering in part.runs:
+            for point, steps in stack_edits([steering], part.shape).items():
+                for (_, positions, action), tensor in steps.items():
+                    edits.append(_edit(Place(point.layer, part.shape.kind, positions), action, tensor[0], conditions))
+    if all(edit.action == "add" for edit in edits) and not any(
+        _sums([edit for edit in edits if edit.conditions == same]) for same in {edit.conditions for edit in edits}
+    ):
         raise InputError("This bundle adds nothing to the model, so there is nothing to export.")
     return edits
+
+
+def _edit(place: Place, action: str | Intervention, tensor: Tensor, conditions: tuple[Condition, ...]) -> Edit:
+    if isinstance(action, str):
+        return Edit(place, action, tensor.detach().float().cpu(), conditions)
+    if type(action.operator) not in (Kernel, Subspace):
+        raise InputError(
+            f"This bundle uses the operator {action.operator.name!r}, whose code no export carries: "
+            "only additive steering and the other built-in operators can be exported."
+        )
+    return Edit(place, action.operator.name, action.tensor.detach().float().cpu(), conditions, action)
+
+
+def check_format(bundle: Bundle, format: str) -> None:
+    """For what only a script can do."""
+    names = {Affine: "affine", Kernel: "kernel", Subspace: "manifold"}
+    for item in bundle.interventions if format != "hooks" else ():
+        if name := "conditional" if item.conditions else names.get(type(item.operator)):
+            raise InputError(f"The {format} format cannot carry {name} steering. Use the hooks format.")
 
 
 def fixed_offsets(edits: list[Edit], carrier: str) -> Offsets:
@@ -79,7 +99,7 @@ def fixed_offsets(edits: list[Edit], carrier: str) -> Offsets:
 
 def _sums(edits: list[Edit]) -> Offsets:
     sums: Offsets = {}
-    for place, _, tensor in edits:
+    for place, _, tensor, *_ in edits:
         sums[place] = tensor.flatten() + sums.get(place, 0)
     return {place: offset for place, offset in sorted(sums.items()) if offset.any()}
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,9 +14,11 @@ from typing import Any, Literal
 from safetensors import SafetensorError
 
 from isv_lens.core.errors import InputError, ModelError, StorageError, check_option, first_line
+from isv_lens.core.interventions import conditions_of
 from isv_lens.core.storage import PathLike
 from isv_lens.data import Concept
 from isv_lens.engine import full_precision
+from isv_lens.engine.runner import conditions_met
 from isv_lens.exporting import steering
 from isv_lens.exporting.ablation import Direction, ablated_direction, check_whole_model, remaining_hooks
 from isv_lens.exporting.card import write_card
@@ -23,7 +26,7 @@ from isv_lens.exporting.checking import QUESTION, Check, Trial
 from isv_lens.exporting.effect import check_concept, measure_effect, own_concept, recorded_effect
 from isv_lens.exporting.gguf_format import apply_gguf, gguf_offsets, write_gguf
 from isv_lens.exporting.hooks_format import read_hooks, write_hooks
-from isv_lens.exporting.offsets import Edit, Offsets, edits_of, fixed_offsets
+from isv_lens.exporting.offsets import Edit, Offsets, check_format, edits_of, fixed_offsets
 from isv_lens.exporting.recipe import Recipe
 from isv_lens.exporting.source import plain_config, plain_model, plain_tokenizer
 from isv_lens.exporting.weights_format import plan_weights, read_weights, write_weights
@@ -94,6 +97,8 @@ def export(
     trial = Trial.of(lm, bundle, further)
     with _draft_of(path) as draft:
         check, cautions = _WRITERS[format](draft, content, lm, bundle, trial)
+        if conditions_of(bundle.interventions):
+            check = _check_as_if_met(lm, bundle, trial)
         if not check.conclusive:
             cautions.append(
                 f"This steering is so weak that rounding in {check.dtype} hides it, and the check could not tell "
@@ -126,6 +131,7 @@ def check_export(
     """
     check_option("format", format, Format)
     edits = edits_of(bundle)
+    check_format(bundle, format)
     direction = ablated_direction(edits, bundle.only_steering("be exported")[0].shape.n_layers)
     check_whole_model(direction, format, whole_model)
     content: list[Edit] | Offsets | Direction = edits
@@ -147,6 +153,21 @@ def _hooks(draft: Path, edits: list[Edit], lm: ModelAdapter, bundle: Bundle, tri
     script = read_hooks(draft)
     trial.check_prompt(script["prompt"](plain_tokenizer(lm), QUESTION))
     return trial.check(plain, lambda: script["apply"](plain, prompt_mask=trial.prompt_mask)), []
+
+
+def _check_as_if_met(lm: ModelAdapter, bundle: Bundle, trial: Trial) -> Check:
+    """A prompt that is not steered shows nothing of the steering. So each condition that it fails is turned round."""
+    conditions, prompt = conditions_of(bundle.interventions), trial.tokens[0, : trial.prompt_mask.shape[1]].tolist()
+    (met,) = conditions_met(lm, [tuple(prompt)], conditions, None)
+    turned = {condition: condition if condition in met else ~condition for condition in conditions}
+
+    def opened(part: Steer) -> Steer:
+        items = (replace(item, conditions=tuple(turned[c] for c in item.conditions)) for item in part.interventions)
+        return replace(part, interventions=tuple(items))
+
+    bundle = Bundle([opened(part) for part in bundle.only_steering("be exported")])
+    with tempfile.TemporaryDirectory() as folder:
+        return _hooks(Path(folder), edits_of(bundle), lm, bundle, Trial.of(lm, bundle))[0]
 
 
 def _weights(draft: Path, recipe: Recipe, lm: ModelAdapter, bundle: Bundle, trial: Trial) -> tuple[Check, list[str]]:

@@ -10,7 +10,8 @@ Written by isv-lens, under the MIT licence. README.md says what the vectors do.
 """
 
 import json
-from contextlib import ExitStack
+import runpy
+from contextlib import ExitStack, suppress
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -31,41 +32,78 @@ _CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacr
 def apply(model: Any, scale: float = 1.0, prompt_mask: torch.Tensor | None = None) -> ExitStack:
     """Steer `model` from now until the end of the `with` block, or until `.close()` on the result.
 
-    `prompt_mask` is the prompts' attention mask. Only steering that skips some positions needs it.
+    `prompt_mask` is the prompts' attention mask. Only steering that skips some positions or prompts needs it.
     """
     settings = _settings()
     if shape_of(model) != settings["shape"]:
         raise ValueError(f"These vectors are for a model with {settings['shape']}; this one has {shape_of(model)}.")
     if model in _steered:
         raise ValueError("These vectors are on this model already. Close the first apply() before the next.")
-    if prompt_mask is None and any(entry["positions"] != "all" for entry in settings["edits"]):
+    if prompt_mask is None and any(entry["positions"] != "all" or "when" in entry for entry in settings["edits"]):
         raise ValueError("This steering depends on where the prompt ends: pass prompt_mask=inputs.attention_mask.")
-    if scale != 1 and any(entry["action"] != "add" for entry in settings["edits"]):
+    if scale != 1 and any(entry["action"] == "ablate" for entry in settings["edits"]):
         raise ValueError("This steering ablates or clamps, so it cannot be scaled.")
     vectors, blocks = load_file(HERE / "steering.safetensors"), blocks_of(model)
+    curves = runpy.run_path(str(HERE / "curves.py")) if any("arrays" in entry for entry in settings["edits"]) else {}
     cached = [0]  # how many tokens came before this pass
+    conditions, met, deciding = settings["conditions"], dict[int, torch.Tensor](), [False]
 
-    def count_cached(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def begin_pass(decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
         # By what it does, since the argument's name differs between versions of transformers.
         caches = [value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length")]
         cached[0] = int(caches[0].get_seq_length()) if caches else 0
         ids = kwargs.get("position_ids")
         if ids is not None and ids.max() >= cached[0] + ids.shape[-1]:
             raise ValueError("This pass continues a text, but has no cache that tells how much of it came before.")
+        if conditions and not cached[0]:  # new prompts: read them unsteered, as far as the conditions need
+            met.clear()
+            deciding[0] = True
+            try:
+                with torch.no_grad(), suppress(_Decided):
+                    decoder.forward(*map(_uncached, args), **{name: _uncached(v) for name, v in kwargs.items()})
+            finally:
+                deciding[0] = False
+
+    def decide(i: int, x: torch.Tensor) -> torch.Tensor:
+        if deciding[0] and prompt_mask is not None:
+            last = x[_selected("last", prompt_mask.to(x.device), 0, x)].float()
+            met[i] = (last * vectors[f"condition.{i}"].to(x.device)).sum(-1) > conditions[i]["threshold"]
+            if len(met) == len(conditions):
+                raise _Decided
+        return x
+
+    def curved(entry: dict[str, Any], vector: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """The change that a function of curves.py makes to one head."""
+        own = slice(entry["head"] * len(vector), (entry["head"] + 1) * len(vector))
+        fields = entry["settings"] | {field: vectors[key].to(x.device) for field, key in entry["arrays"].items()}
+        z, change = entry["unit"] * x[..., own].float(), torch.zeros_like(x, dtype=torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            change[..., own] = curves[entry["action"]](z, vector, scale * entry["strength"], **fields) - z
+        return change / entry["unit"]
 
     def edit(entry: dict[str, Any], x: torch.Tensor) -> torch.Tensor:
+        if deciding[0]:
+            return x
         rows = vectors[entry["name"]].to(x.device)  # [head, width]
         if entry["action"] == "add":
             change = (scale * rows).flatten().to(x.dtype)
+        elif "arrays" in entry:
+            change = curved(entry, rows, x)
         else:  # project each head's row, of length one or zero, out of that head
             change = -((x.unflatten(-1, rows.shape).float() * rows).sum(-1, keepdim=True) * rows).flatten(-2)
         if entry["positions"] != "all" and prompt_mask is not None:
             change = change * _selected(entry["positions"], prompt_mask.to(x.device), cached[0], x)[..., None]
+        for i in entry.get("when", ()):
+            if len(met.get(i, ())) != len(x):
+                raise ValueError("This steering has a condition, and did not see the prompts of this pass.")
+            change = change * met[i].to(x.device)[:, None, None]
         return (x + change).to(x.dtype)
 
     with ExitStack() as stack:
         if prompt_mask is not None:
-            stack.enter_context(_decoder(model).register_forward_pre_hook(count_cached, with_kwargs=True))
+            stack.enter_context(_decoder(model).register_forward_pre_hook(begin_pass, with_kwargs=True))
+        for i, condition in enumerate(conditions):
+            stack.enter_context(hook(blocks[condition["layer"]], "output", partial(decide, i)))
         for entry in settings["edits"]:  # hooks on one module run in this order
             module = blocks[entry["layer"]].get_submodule(entry["module"])
             stack.enter_context(hook(module, entry["at"], partial(edit, entry)))
@@ -114,6 +152,14 @@ def hook(module: torch.nn.Module, at: str, edit: Any) -> Any:
     return module.register_forward_hook(
         lambda _, args, out: edit(out) if isinstance(out, torch.Tensor) else (edit(out[0]), *out[1:])
     )
+
+
+class _Decided(Exception):
+    """Ends a pass that only reads the prompts."""
+
+
+def _uncached(value: Any) -> Any:
+    return None if hasattr(value, "get_seq_length") else value
 
 
 def _decoder(model: Any) -> torch.nn.Module:

@@ -16,13 +16,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from isv_lens.core import storage
+from isv_lens.core.conditions import Condition
 from isv_lens.core.errors import InputError
-from isv_lens.core.interventions import Intervention, padded, stack_edits
+from isv_lens.core.interventions import Intervention, conditions_of, padded, stack_edits
 from isv_lens.core.notebook import card
 from isv_lens.core.operators import Operator
 from isv_lens.core.provenance import ModelInfo, Provenance
 from isv_lens.core.sites import SITES, Shape
-from isv_lens.hooks.parts import Hook, Part, Recorder, RoleSource, Steer
+from isv_lens.hooks.parts import Hook, Part, Recorder, Steer
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.loading import is_hugging_face
 from isv_lens.models.watching import Watch
@@ -92,6 +93,19 @@ class Bundle(Sequence[Hook]):
     def __truediv__(self, divisor: float) -> "Bundle":
         return self * (1 / divisor)
 
+    def when(self, condition: Condition) -> "Bundle":
+        """The same steering, but only in the rows whose prompt meets a condition from `fit_condition`."""
+        if not isinstance(condition, Condition):
+            raise InputError(f"when takes a condition, as fit_condition gives; got {type(condition).__name__}.")
+
+        def gated(part: Steer) -> Steer:
+            items = tuple(replace(item, conditions=(*item.conditions, condition)) for item in part.interventions)
+            # What was measured without the condition no longer holds.
+            settings = {name: value for name, value in part.settings.items() if name != "effect"}
+            return replace(part, interventions=items, settings=settings)
+
+        return Bundle([gated(part) for part in self.only_steering("take a condition")])
+
     def _repr_html_(self) -> str:
         rows = [
             item.site.columns
@@ -127,7 +141,8 @@ class Bundle(Sequence[Hook]):
         modes = {(item.positions, item.site.kind) for item in self.interventions}
         if len(modes) != 1 or not all(item.adds for item in self.interventions):
             raise InputError(
-                "offsets needs a bundle that only adds, in one position mode at one kind of site; see .interventions."
+                "offsets needs a bundle that only adds, to every prompt, in one position mode at one kind of site; "
+                "see .interventions."
             )
         shape = next(part.shape for part in self.parts if isinstance(part, Steer))
         offsets = torch.zeros(shape.size)
@@ -139,6 +154,8 @@ class Bundle(Sequence[Hook]):
         for part in self._factory_parts:
             chosen_here = isinstance(part, Steer) and part.chosen_on and not part.chosen_on.differences(lm.info)
             lm.check_owns(part.provenance, part.shape, transfer or bool(chosen_here))
+        for condition in conditions_of(self.interventions):
+            lm.check_condition(condition, transfer)
 
     @contextmanager
     def on(self, model: Model, *, transfer: bool = False) -> Iterator[Model]:
@@ -154,7 +171,7 @@ class Bundle(Sequence[Hook]):
         with ExitStack() as stack:
             if any(part.needs_roles for part in self._factory_parts):
                 stack.enter_context(watch.attached())
-            stack.enter_context(model.hooks(fwd_hooks=self._compile(watch.roles)))
+            stack.enter_context(model.hooks(fwd_hooks=self._compile(watch)))
             yield model
 
     def save(self, path: storage.PathLike) -> Path:
@@ -166,13 +183,14 @@ class Bundle(Sequence[Hook]):
         return cls.from_stored(*storage.load(path, _KIND))
 
     def to_stored(self) -> tuple[dict[str, Any], storage.Arrays]:
-        parts, arrays = [], dict[str, Any]()
+        parts, arrays, conditions = [], dict[str, Any](), conditions_of(self.interventions)
         for i, part in enumerate(self.only_steering("be saved")):
             items = []
             for item in part.interventions:
                 operator, held = item.operator.to_stored()
                 placed = {"head": item.site, "coefficient": item.coefficient, "positions": item.positions}
-                items.append(placed | {"operator": operator})
+                when = {"when": [*map(conditions.index, item.conditions)]} if item.conditions else {}
+                items.append(placed | {"operator": operator} | when)
                 arrays |= held
             vectors = [padded(item.tensor, part.shape.d_head) for item in part.interventions]
             arrays[f"vectors.{i}"] = torch.stack(vectors).numpy(force=True)
@@ -182,17 +200,21 @@ class Bundle(Sequence[Hook]):
                 "settings": _shareable(part.settings),
             }
             parts.append(source | {"interventions": items})
-        return {"parts": parts}, arrays
+        record: dict[str, Any] = {"parts": parts}
+        for stored, held in map(Condition.to_stored, conditions):
+            record.setdefault("conditions", []).append(stored)
+            arrays |= held
+        return record, arrays
 
     @classmethod
     def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "Bundle":
-        parts = []
+        parts, conditions = [], [Condition.from_stored(stored, arrays) for stored in record.get("conditions", ())]
         for i, part in enumerate(record["parts"]):
             shape, items = Shape.from_json(part["shape"]), []
             for item, vector in zip(part["interventions"], torch.from_numpy(arrays[f"vectors.{i}"]), strict=True):
                 site, operator = SITES[shape.kind](*item["head"]), Operator.from_stored(item["operator"], arrays)
-                own = vector[: shape.width(site)]
-                items.append(Intervention(site, own, item["coefficient"], item["positions"], operator))
+                own, when = vector[: shape.width(site)], tuple(conditions[n] for n in item.get("when", ()))
+                items.append(Intervention(site, own, item["coefficient"], item["positions"], operator, when))
             parts.append(Steer(Provenance(**part["provenance"]), shape, None, tuple(items), part["settings"]))
         return Bundle(parts)
 
@@ -200,7 +222,7 @@ class Bundle(Sequence[Hook]):
     def _bare(self) -> list[Hook]:
         return self._compile(None)
 
-    def _compile(self, watch: RoleSource | None) -> list[Hook]:
+    def _compile(self, watch: Watch | None) -> list[Hook]:
         return [hook for part in self.parts for hook in (part.hooks(watch) if isinstance(part, Part) else [part])]
 
     def only_steering(self, purpose: str) -> list[Steer]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isv_lens.core.errors import InputError, check_option
 from isv_lens.core.interventions import Positions
-from isv_lens.core.operators import Ablate, Operator, as_operator
+from isv_lens.core.operators import Ablate, Affine, Operator, as_operator
 from isv_lens.core.sites import Site, SiteLike
 from isv_lens.hooks.bundle import Bundle
 from isv_lens.hooks.parts import Recorder, Steer
@@ -91,6 +91,24 @@ def clamp(
 ) -> Bundle:
     """Move each site along its vector until <z, mu> is `value`, on the scale of `vectors.projections`."""
     return intervene(vectors, heads, "clamp", value, positions=positions, attention_mask=attention_mask)
+
+
+def affine(
+    vectors: Vectors,
+    heads: SiteLike | Iterable[SiteLike],
+    alpha: float = 1.0,
+    *,
+    positions: Positions = "all",
+    attention_mask: Mask = None,
+) -> Bundle:
+    """Remove each site's component along its vector, measured from the negative side's mean, and add alpha * mu.
+
+    Alpha 0 is a typical negative example of validation, and alpha 1 about a typical positive one.
+    """
+    levels = vectors.projections[~vectors.positive].mean(0)
+    sites = vectors.shape.heads(heads)
+    items = tuple(vectors.intervention(site, alpha, positions, Affine(float(levels[site]))) for site in sites)
+    return Bundle([Steer(vectors.provenance, vectors.shape, attention_mask, items)])
 
 
 def iti(

@@ -3,18 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from isv_lens.core.cache import digest
+from isv_lens.core.conditions import Condition
 from isv_lens.core.errors import InputError, MismatchError
 from isv_lens.core.interventions import (
     Edits,
     Intervention,
     Readout,
+    Role,
+    Steering,
     apply_edits,
+    conditions_of,
+    decided,
     inner_products,
     last_real,
     on_grid,
@@ -23,10 +30,11 @@ from isv_lens.core.interventions import (
 )
 from isv_lens.core.provenance import ModelInfo, Provenance
 from isv_lens.core.sites import Point, Shape, Site
+from isv_lens.models.watching import Watch
 
 Hook = tuple[Any, Callable[..., Any]]  # a name or a filter on names, and the function
-RoleSource = Callable[[int, int], Int[Tensor, "batch pos"]]  # from the batch size and length of a pass
 _WORDS = {"add": ("steer", " by {:+g}"), "ablate": ("ablate", ""), "clamp": ("clamp", " to {:g}")}
+_WORDS["subspace"] = "steer on the manifold of", " by {:g} of the way"
 _HINT = "Pass attention_mask= to the factory, or run inside `with bundle.on(model):`."
 
 
@@ -53,11 +61,11 @@ class Part:
             )
         return function(z)
 
-    def _roles(self, z: Tensor, watch: RoleSource | None, may_extend: bool) -> Int[Tensor, "batch pos"] | None:
+    def _roles(self, z: Tensor, watch: Watch | None, may_extend: bool) -> Int[Tensor, "batch pos"] | None:
         batch, length = z.shape[:2]
         mask = self.attention_mask
         if mask is None:
-            return watch(batch, length) if watch else None
+            return watch.roles(batch, length) if watch else None
         if len(mask) != batch or length < mask.shape[1] or (length > mask.shape[1] and not may_extend):
             raise InputError(
                 f"attention_mask has the shape {tuple(mask.shape)}, but this pass has {(batch, length)}. "
@@ -78,23 +86,46 @@ class Steer(Part):
 
     @property
     def needs_roles(self) -> bool:
-        return any(item.positions != "all" for item in self.interventions)
+        return any(item.positions != "all" or item.conditions for item in self.interventions)
 
-    def hooks(self, watch: RoleSource | None) -> list[Hook]:
+    @property
+    def runs(self) -> list[tuple[tuple[Condition, ...], Steering]]:
+        """The interventions in order, with neighbours that have the same conditions together and without them."""
+        return [(met, decided(items, met)) for met, items in groupby(self.interventions, lambda item: item.conditions)]
+
+    def hooks(self, watch: Watch | None) -> list[Hook]:
         """One hook for each layer, however many of its heads are steered."""
+        keys = {each: digest([each, self._mask_key]) for each in conditions_of(self.interventions)}
+        if watch:
+            watch.decider.tests |= {key: (c.layer, partial(self._test, watch, c)) for c, key in keys.items()}
         return [
-            self._hook("steer", point, partial(self._edit, watch, edits))
-            for point, edits in stack_edits([self.interventions], self.shape).items()
+            self._hook("steer", point, partial(self._edit, watch, edits, [keys[each] for each in conditions]))
+            for conditions, steering in self.runs
+            for point, edits in stack_edits([steering], self.shape).items()
         ]
 
-    def _edit(self, watch: RoleSource | None, edits: Edits, z: Tensor) -> Tensor:
+    @property
+    def _mask_key(self) -> Any:
+        return None if self.attention_mask is None else self.attention_mask.tolist()
+
+    def _test(self, watch: Watch, condition: Condition, z: Tensor) -> Bool[Tensor, " batch"]:
+        roles = self._roles(z, watch, may_extend=True)
+        assert roles is not None
+        return condition.holds(z[(roles == Role.LAST).to(z.device)])
+
+    def _edit(self, watch: Watch | None, edits: Edits, tests: list[str], z: Tensor) -> Tensor:
         roles = None
         for step, tensor in edits.items():
             if tensor.device != z.device:  # once, not in every pass
                 edits[step] = tensor.to(z.device)
             if step.positions != "all" and (roles := self._roles(z, watch, may_extend=True)) is None:
                 raise InputError(f"A bare hook cannot tell which positions are {step.positions!r}. {_HINT}")
-        return apply_edits(z, edits, roles)
+        edited = apply_edits(z, edits, roles)
+        for key in tests:
+            if watch is None:
+                raise InputError("A bare hook cannot test a prompt's condition. Run inside `with bundle.on(model):`.")
+            edited = torch.where(watch.decider.met(key, len(z)).to(z.device).view(-1, 1, 1, 1), edited, z)
+        return edited
 
     def __str__(self) -> str:
         name = self.interventions[0].operator.name
@@ -102,7 +133,8 @@ class Steer(Part):
         items = [f"{item.site}{amount.format(item.coefficient)}" for item in self.interventions]
         more = f" and {len(items) - 4} more" if len(items) > 4 else ""
         where = "/".join(sorted({item.positions for item in self.interventions}))
-        return f"{verb} {self.provenance.concept} at {where} positions: {', '.join(items[:4])}{more}"
+        when = "".join(f", when {condition.name}" for condition in conditions_of(self.interventions))
+        return f"{verb} {self.provenance.concept} at {where} positions{when}: {', '.join(items[:4])}{more}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,13 +155,13 @@ class Recorder(Part):
         device = next(iter(self._latest.values())).device
         return torch.stack([self._latest[site].to(device) for site in self.readout.sites], dim=-1)
 
-    def hooks(self, watch: RoleSource | None) -> list[Hook]:
+    def hooks(self, watch: Watch | None) -> list[Hook]:
         return [
             self._hook("record", point, partial(self._record, watch, point.layer))
             for point in sorted({site.point for site in self.readout.sites})
         ]
 
-    def _record(self, watch: RoleSource | None, layer: int, z: Tensor) -> None:
+    def _record(self, watch: Watch | None, layer: int, z: Tensor) -> None:
         if any(seen.layer >= layer for seen in self._latest):  # a new pass has begun
             self._latest.clear()
         z = z.detach() if self.detach else z

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 
+from isv_lens.core.conditions import Condition
 from isv_lens.core.errors import InputError, MismatchError, ModelError, check_option
 from isv_lens.core.provenance import ModelInfo, Provenance, digest
 from isv_lens.core.sites import Kind, Point, Shape
@@ -143,6 +144,17 @@ class ModelAdapter:
             raise MismatchError(f"These vectors are for a model with {shape}; this one has {own}.")
         if not transfer:
             provenance.check_model(self.info)
+
+    def check_condition(self, condition: Condition, transfer: bool) -> None:
+        """The same for a condition."""
+        stream = self.grid("resid")
+        if len(condition.direction) != stream.d_head or condition.layer >= stream.n_layers:
+            raise MismatchError(f"This condition was fitted on {condition.model}, and {self.info} has another shape.")
+        if not transfer and (differences := condition.model.differences(self.info)):
+            raise MismatchError(
+                f"This condition was fitted on {condition.model}, and {self.info} differs in {', '.join(differences)}. "
+                "Fit it on this model, or ask for a transfer (transfer=True, --transfer)."
+            )
 
     def has_hooks(self) -> bool:
         """Whether the user has hooks on the model, of TransformerLens's kind or PyTorch's."""

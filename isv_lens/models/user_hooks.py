@@ -1,5 +1,8 @@
 """Finding the hooks that a user has put on a model, among those that the libraries put there."""
 
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +23,20 @@ def hooked_modules(model: Any) -> tuple[str, ...]:
     roots = [model, model.original_model] if is_bridge(model) else [model]
     hooked = {module: name or "the model" for root in roots for name, module in root.named_modules() if _hooked(module)}
     return tuple(hooked.values())
+
+
+@contextmanager
+def without_hooks(model: Any) -> Iterator[None]:
+    """Lift TransformerLens's forward hooks for a block. Permanent ones, and PyTorch's, count as part of the model."""
+    with ExitStack() as stack:
+        for point in {point for point in model.hook_dict.values() if point.fwd_hooks}:
+            lifted = {handle.hook.id for handle in point.fwd_hooks if not handle.is_permanent}
+            stack.callback(vars(point).update, fwd_hooks=point.fwd_hooks, _forward_hooks=point._forward_hooks)
+            vars(point).update(
+                fwd_hooks=[handle for handle in point.fwd_hooks if handle.is_permanent],
+                _forward_hooks=OrderedDict(pair for pair in point._forward_hooks.items() if pair[0] not in lifted),
+            )
+        yield
 
 
 def check_unhooked(model: nn.Module) -> None:

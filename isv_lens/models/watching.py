@@ -14,6 +14,7 @@ from transformers.cache_utils import Cache
 from isv_lens.core.errors import InputError
 from isv_lens.core.interventions import Role, roles_of
 from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.deciding import PARTIAL_PASS, Decider
 
 _GENERATORS = ("generate", "generate_stream", "hf_generate")
 
@@ -29,7 +30,7 @@ class Watch:
     """
 
     def __init__(self, lm: ModelAdapter) -> None:
-        self._lm = lm
+        self._lm, self.decider = lm, Decider(lm)
         self._mask: Tensor | None = None
         self._maybe_padded = False
         self._cached = False
@@ -48,6 +49,7 @@ class Watch:
                         stack.enter_context(_wrapped(owner, name, self._generate))
             if inner is not None:
                 stack.enter_context(inner.register_forward_pre_hook(self._inner_forward, with_kwargs=True))
+                stack.enter_context(inner.register_forward_hook(self._inner_output))
             yield
 
     def roles(self, batch: int, length: int) -> Int[Tensor, "batch pos"]:
@@ -75,6 +77,12 @@ class Watch:
             self._text_mask = self._mask_of(tokens, arguments.get("prepend_bos"), arguments.get("padding_side"))
         self._see(tokens, arguments.get("attention_mask"), cache is not None and cache[0].past_keys.shape[1] > 0)
         try:
+            if self.decider.tests and arguments.get("start_at_layer"):
+                raise InputError(PARTIAL_PASS)
+            if self._lm.hugging_face is None:  # a bridge's pass is decided in the model that it wraps
+                model = self._lm.model
+                self.decider.begin(functools.partial(type(model).forward, model), arguments, self._cached)
+                self.decider.keep_in([cache])
             yield
         finally:
             self._text_mask = None
@@ -84,6 +92,11 @@ class Watch:
         # By its type, since transformers has renamed the argument.
         cached = any(isinstance(value, Cache) and value.get_seq_length() > 0 for value in arguments.values())
         self._see(arguments.get("input_ids"), arguments.get("attention_mask"), cached)
+        self.decider.begin(module.forward, arguments, cached)
+        self.decider.keep_in(arguments.values())
+
+    def _inner_output(self, module: Any, args: Any, output: Any) -> None:
+        self.decider.keep_in(output.values() if isinstance(output, Mapping) else output)
 
     @contextmanager
     def _generate(self, _: Mapping[str, Any]) -> Iterator[None]:

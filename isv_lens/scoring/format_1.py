@@ -24,6 +24,8 @@ def carry_over(
     context = checksum({"model": model, "single": task.single_heads, **texts}, {})
 
     def stored(unit: Unit) -> Any:
+        if any(item.conditions for steering in unit for item in steering):  # the old key would not tell
+            return None
         layout = [[(str(i.site), i.coefficient, i.positions, i.operator.name) for i in steering] for steering in unit]
         tensors = {f"{i} {j}": item.tensor.numpy() for i, items in enumerate(unit) for j, item in enumerate(items)}
         return store.in_format_1(checksum({"what": scorer, "context": context, "steerings": layout}, tensors)[:32])

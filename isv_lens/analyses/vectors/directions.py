@@ -55,11 +55,11 @@ def _like_mean_difference(name: str, positive: Side, negative: Side) -> Float[np
     mu = positive.mean(0) - negative.mean(0)
     if not mu.any():
         return mu
-    vector = {"logistic": _logistic, "pca": _pca}[name](positive, negative)
+    vector = {"logistic": logistic_direction, "pca": _pca}[name](positive, negative)
     return vector * np.copysign(np.linalg.norm(mu) / np.linalg.norm(vector), vector @ mu)
 
 
-def _logistic(positive: Side, negative: Side) -> Float[np.ndarray, " width"]:
+def logistic_direction(positive: Side, negative: Side) -> Float[np.ndarray, " width"]:
     """One scale for all units: it keeps the geometry, and makes the penalty mean the same at every site."""
     both = np.concatenate([positive, negative])
     centre, scale = both.mean(0), both.var(0).mean() ** 0.5

@@ -1,0 +1,1 @@
+"""Fitting what steers by more than a vector: conditions, kernels and manifolds."""
