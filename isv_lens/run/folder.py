@@ -122,6 +122,8 @@ class RunFolder(Memory):
             storage.check_version(file, record["format"])
         if "diff model" in record:  # format 1
             record.setdefault("model", record.pop("diff model"))
+        for name in record.keys() & {"spoof", "mine"}:  # a table that names no operator must not be joined by one
+            record[name].setdefault("operator", "add")
         if record["format"] == 1 and {"iti", "spoof"} <= record.keys():
             record["iti"] |= {"rule": "paper", **{name: record["spoof"][name] for name in ("method", "downstream_auc")}}
         return record

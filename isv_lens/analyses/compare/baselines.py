@@ -54,11 +54,16 @@ def instruction(goal: Goal, describe: str | None, opposite: str | None) -> str |
     return unwanted and f"You are an assistant that shows the very opposite of this in every answer: {unwanted}"
 
 
+def residual_sources(search: Search, source: Provenance) -> list[Provenance]:
+    """For each reading position. Texts are as in `source`."""
+    describe = partial(describe_fit, search.lm, search.concept, source.setting, "resid", "mean")
+    return [describe(read, source.template_args, search.engine.seed) for read in READS]
+
+
 def caa_bundles(search: Search, source: Provenance, layers: Sequence[int]) -> dict[str, Bundle]:
-    """The residual stream's mean difference at alpha 1, by layer and reading position. Texts are as in `source`."""
+    """The residual stream's mean difference at alpha 1, by layer and reading position."""
     lm, concept, engine, bundles = search.lm, search.concept, search.engine, {}
-    describe = partial(describe_fit, lm, concept, source.setting, "resid", "mean")
-    sources = [describe(read, source.template_args, engine.seed) for read in READS]
+    sources = residual_sources(search, source)
     batch_tokens, progress = engine.batch_tokens, engine.progress
 
     def work(lm: ModelAdapter, source: Provenance) -> Float[Tensor, "layer d_model"]:

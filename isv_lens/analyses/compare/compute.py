@@ -4,7 +4,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from isv_lens.analyses.compare import adaptive, baselines
-from isv_lens.analyses.compare.config import CPU_STEPS, Compare
+from isv_lens.analyses.compare.config import CPU_STEPS, ON_REQUEST, Compare
+from isv_lens.analyses.compare.operators import operator_makers
 from isv_lens.analyses.compare.result import Comparison, table_of
 from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.spoof.response import RepresentationResponse
@@ -32,7 +33,8 @@ def compare(config: Compare, job: "Job") -> Comparison:
     settings |= {"layers": config.caa_layers(job), "steps": n_steps}
     settings |= {"bundles": {name: digest(bundle.interventions) for name, bundle in given.items()}}
     n_rows = len(goals) * (len(config.methods) + len(given))
-    n_lines = 5 * len(ks) + 2 * len(settings["layers"]) + 2 * len(given) + 4  # the most, with every method
+    n_lines = 5 * len(ks) + 2 * len(settings["layers"]) + 2 * len(given) + 4  # the most, with every usual method
+    n_lines += 2 * len(settings["layers"]) * len({*ON_REQUEST} & {*config.methods})
     n_cells = len(goals) * n_lines * max(len(alphas), len(CPU_ALPHAS))
     scorer, options = config.require(job, settings, (n_cells + 1, n_rows + 1))
     job.say(
@@ -77,7 +79,9 @@ def _contests(config: Compare, job: "Job", search: Search, vectors: Vectors) -> 
         makers["iti"] = partial(iti, vectors)
     if "iti-rrf" in methods:
         makers["iti-rrf"] = partial(iti_rrf, vectors, config.flip_scores(job, vectors, heads))
-    residual = baselines.caa_bundles(search, vectors.provenance, config.caa_layers(job)) if "caa" in methods else {}
+    adds = {"caa", "conditional"} & {*methods}
+    residual = baselines.caa_bundles(search, vectors.provenance, config.caa_layers(job)) if adds else {}
+    requested = list(operator_makers(config, job, search, vectors.provenance, residual))
     flippers = {}
     if "iti-adaptive" in methods:
         rows = job.concept.validation[: _RESPONSE_QUESTIONS[job.loader.on_cpu]]
@@ -100,6 +104,8 @@ def _contests(config: Compare, job: "Job", search: Search, vectors: Vectors) -> 
             ],
             **{name: baselines.bundle_lines(goal, bundle) for name, bundle in config.given_bundles.items()},
         }
+        for method, setting, maker in requested:
+            lines.setdefault(method, []).append(Line(goal, setting, towards(goal, CPU_ALPHAS), maker))
         if "prompt" in methods:
             lines["prompt"] = baselines.prompt_lines(search, goal, config.describe, config.opposite)
         contests += [Contest(name, goal, lines[name]) for name in (*methods, *config.given_bundles) if name in lines]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from isv_lens.run.job import Job
 
 METHODS = ("prompt", "caa", "iti", "iti-rrf", "iti-adaptive", "optimised")
+ON_REQUEST = ("kernel", "affine", "conditional")
 RESERVED = ("baseline", "best", *METHODS)
 CPU_STEPS = 8
 _DEPTHS = {True: (0.35, 0.5, 0.65), False: (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)}  # of CAA's layers; on a CPU, or not
@@ -27,7 +28,9 @@ class Compare(Searching):
 
     name = "compare"
 
-    methods: tuple[str, ...] = option(METHODS, "Which to search.", "Methods", metavar="A,B")
+    methods: tuple[str, ...] = option(
+        METHODS, f"Which to search. Only if named: {', '.join(ON_REQUEST)}.", "Methods", metavar="A,B"
+    )
     describe: str | None = option(
         None, "The concept in words, for a system prompt.", "Methods", shown="train examples alone", metavar="TEXT"
     )
@@ -40,7 +43,9 @@ class Compare(Searching):
         metavar="FILE",
         repeated=True,
     )
-    layers: Integers | None = option(None, "CAA's layers.", "Methods", shown="7 on a GPU, 3 on a CPU")
+    layers: Integers | None = option(
+        None, "The layers of CAA, and of the methods that run only if named.", "Methods", shown="7 on a GPU, 3 on a CPU"
+    )
     optimise: Learned = option("vectors", "What optimised steering learns.", "Methods")
     steps: int | None = option(
         None, "Its steps.", "Methods", shown=f"{N_STEPS} on a GPU, {CPU_STEPS} on a CPU", ge=1, le=10_000
@@ -50,9 +55,10 @@ class Compare(Searching):
     @classmethod
     def _known(cls, given: Any) -> Any:
         names = {str(name).strip().lower() for name in (given.split(",") if isinstance(given, str) else given)}
-        if unknown := names - {*METHODS, "baseline"}:
-            raise ValueError(f"has no {min(unknown)!r}; it takes {', '.join(METHODS)}")
-        return tuple(name for name in METHODS if name in names)
+        known = METHODS + ON_REQUEST
+        if unknown := names - {*known, "baseline"}:
+            raise ValueError(f"has no {min(unknown)!r}; it takes {', '.join(known)}")
+        return tuple(name for name in known if name in names)
 
     @field_validator("describe", "opposite")
     @classmethod
@@ -70,7 +76,11 @@ class Compare(Searching):
         named = given.items() if isinstance(given, Mapping) else [(_name_of(source), source) for source in given]
         bundles: dict[str, Bundle] = {}
         for name, source in named:
-            if name != Path(name).name or name.lower() in (*RESERVED, *map(str.lower, bundles)) or not name:
+            if (
+                name != Path(name).name
+                or name.lower() in (*RESERVED, *self.methods, *map(str.lower, bundles))
+                or not name
+            ):
                 raise InputError(f"A bundle cannot be called {name!r}: each method needs a plain name of its own.")
             bundles[name] = source if isinstance(source, Bundle) else load_bundle(source)
             if not bundles[name].only_steering("be compared"):

@@ -12,6 +12,7 @@ from isv_lens.analyses.mining.race import Race, Stage
 from isv_lens.analyses.mining.range_check import RangeCheck
 from isv_lens.analyses.mining.result import Mining, MiningSettings
 from isv_lens.analyses.mining.rows import head_rows, points
+from isv_lens.analyses.operators.through import Through
 from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.spoof.response import RepresentationResponse
 from isv_lens.analyses.spoof.result import SpoofScores
@@ -20,6 +21,7 @@ from isv_lens.core.config import takes
 from isv_lens.core.errors import DataError, InputError
 from isv_lens.core.sites import Site, SiteLike
 from isv_lens.data import Concept, Row
+from isv_lens.hooks import Bundle
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.scoring import ScorerLike, Task, as_scorer
 from isv_lens.scoring.evaluator import Evaluator, first_rows
@@ -36,27 +38,35 @@ def mine(
     scorer: ScorerLike = "likelihood",
     *,
     scores: SpoofScores | None = None,
+    through: Bundle | None = None,
     transfer: bool = False,
     **options: Any,
 ) -> Mining:
     """Steer each head over a range of alphas, and classify it as ISV, RSV or neither by what the model does.
 
     Args:
-        heads: by default every discriminative head.
+        heads: by default every discriminative head, or those of `through`.
         scorer: `"likelihood"`, `"choice"`, `"text"`, `"regex:PATTERN"`, `"classifier:MODEL:LABEL"`, a `Judge`, or a
             function: `(question, answer) -> score`, or `(model, rows, bundle) -> scores`.
         scores: spare the ranking behind `extremes` its passes, if they are `fast` scores with the same settings.
+        through: a bundle that steers each head once, such as `affine` or `fit_kernel` gives. Alpha then takes the
+            place of its strength. Random directions are still added.
     """
     scorer, lm, engine = as_scorer(scorer, concept), ModelAdapter.of(model), EngineOptions.take(options)
     lm.check_owns(vectors.provenance, vectors.shape, transfer)
     given, source = MiningOptions(**options), vectors.provenance
     defaults = {name: getattr(source, name) for name in ("min_auc", "downstream_auc") if getattr(given, name) is None}
     inputs: dict[str, Any] = {"model": lm.info, "vectors": vectors.digest, "scorer": scorer.settings}
+    operators = None if through is None else Through.of(through, vectors, lm, transfer)
+    if operators:
+        operators = operators if heads is None else operators.only(vectors.shape.heads(heads))
+        heads, scores, inputs["operator"] = list(operators.items), None, operators.name
     settings = MiningSettings(**dict(given) | defaults | given.grids(scorer.reads_text) | inputs, seed=engine.seed)
     if heads is None:
         vectors.require_discriminative(settings.min_auc)
     chosen = sorted(vectors.discriminative(settings.min_auc) if heads is None else vectors.shape.heads(heads))
     keywords: dict[str, Any] = engine.keywords | {"min_auc": settings.downstream_auc, "transfer": transfer}
+    keywords["through"] = through
 
     def stage(rows: tuple[Row, ...]) -> Stage:
         evaluator = Evaluator(Task(lm, rows, source, engine.batch_tokens, single_heads=True), scorer, engine.cache)
@@ -74,9 +84,9 @@ def mine(
     if settings.extremes:
         chosen = _extremes(on_all, chosen, settings.extremes, scores)
 
-    validation = Race("validation", [*stages, on_all], vectors, settings, engine.progress)
+    validation = Race("validation", [*stages, on_all], vectors, settings, engine.progress, operators)
     validation.start(dict.fromkeys(chosen, settings.alphas))
-    check = RangeCheck(on_all.evaluator, concept.validation + concept.train, vectors)
+    check = RangeCheck(on_all.evaluator, concept.validation + concept.train, operators or vectors)
     selected = select(validation, check)
     test = validation.retest(selected, on_test)
     gaps = dict(on_all.evaluator.gaps + on_test.evaluator.gaps)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from isv_lens.analyses.operators.config import WithOperator
 from isv_lens.analyses.options import Questions, ScorerOptions, Thresholds
 from isv_lens.analyses.spoof.config import OnHeads
 from isv_lens.core.config import Numbers, option
@@ -112,7 +113,7 @@ def stage_sizes(n_questions: int, scorer: str = "likelihood") -> list[int]:
     return [*sizes[:-1], n_questions]
 
 
-class Mine(OnHeads, MiningOptions, ScorerOptions):
+class Mine(OnHeads, WithOperator, MiningOptions, ScorerOptions):
     """Confirm inverted heads by the model's behaviour, and test the spoof score against it."""
 
     name = "mine"
@@ -146,12 +147,12 @@ class Mine(OnHeads, MiningOptions, ScorerOptions):
         on_validation, on_test = self.most_scorings(n_heads, self.scorer == "judge")
         n_test = len(job.test_rows(options["max_questions"]))
         scorer = self.build_scorer(job, on_validation * n_questions + on_test * n_test)
-        job.require("mine", options | {"scorer": scorer.settings})
+        job.require("mine", options | {"scorer": scorer.settings, "operator": self.operator})
         job.say(*MiningOptions(**options).describe_work(n_heads, noun_of(self.site), n_questions, n_test, scorer))
         vectors = self.fit(job)
         heads = list(dict.fromkeys([*earlier, *map(str, self.choose_heads(job, vectors))]))
         job.note("mine", {"heads": heads})
-        options |= job.engine_options
+        options |= job.engine_options | {"through": self.through(job, vectors, heads)}
         return mine(job.model, vectors, job.concept, heads, scorer, transfer=job.options.transfer, **options)
 
     def _options(self, job: "Job") -> dict[str, Any]:

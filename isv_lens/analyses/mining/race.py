@@ -11,12 +11,14 @@ from isv_lens.analyses.mining.config import MIN_ALPHAS
 from isv_lens.analyses.mining.doubt import Outlook, Range, chance_effect, doubts, may_hide, outlook
 from isv_lens.analyses.mining.result import MiningSettings
 from isv_lens.analyses.mining.sweep import Sweep, measure
+from isv_lens.analyses.operators.through import Through
 from isv_lens.analyses.spoof.head_response import Method
 from isv_lens.analyses.spoof.response import RepresentationResponse
 from isv_lens.analyses.vectors.directions import random_direction
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.display import count
 from isv_lens.core.interventions import Intervention
+from isv_lens.core.operators import Add
 from isv_lens.core.sites import Site
 from isv_lens.scoring.evaluator import Evaluator
 
@@ -43,6 +45,7 @@ class Race:
     vectors: Vectors
     settings: MiningSettings
     progress: bool
+    through: Through | None = None
     heads: dict[Site, Sweep] = field(default_factory=dict)
     controls: dict[Site, Sweep] = field(default_factory=dict)
     threshold: float = math.nan  # the least effect
@@ -50,7 +53,7 @@ class Race:
     def start(self, alphas_of: Mapping[Site, Sequence[float]], guess: float = _FIRST_GUESS) -> None:
         """Measure the heads and their controls until the threshold is settled. No later cut moves it."""
         for head in sorted(alphas_of):
-            self.heads[head] = self._sweep(self.vectors.intervention(head, 1), alphas_of[head], guess)
+            self.heads[head] = self._sweep((self.through or self.vectors).intervention(head, 1), alphas_of[head], guess)
         self._measure()
         if self.settings.min_effect is not None:
             self.threshold = self.settings.min_effect
@@ -141,7 +144,8 @@ class Race:
                 self.controls[head].keep_to(sweep.curve.grid.tolist())
             else:
                 direction = random_direction(head, self.vectors.vector(head), self.settings.seed)
-                self.controls[head] = self._sweep(Intervention(head, direction, 1), sweep.curve.grid.tolist())
+                added = replace(sweep.along, tensor=direction, operator=Add())  # to the same prompts and positions
+                self.controls[head] = self._sweep(added, sweep.curve.grid.tolist())
         self._finish(self.controls, "random direction")
 
     def _finish(self, sweeps: Mapping[Site, Sweep], noun: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from isv_lens.analyses.mining.sweep import next_probe
+from isv_lens.analyses.operators.through import Through
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Site
@@ -17,7 +18,7 @@ from isv_lens.scoring.protocol import MAX_DEGRADED
 
 
 class RangeCheck:
-    def __init__(self, evaluator: Evaluator, rows: Sequence[Row], vectors: Vectors) -> None:
+    def __init__(self, evaluator: Evaluator, rows: Sequence[Row], vectors: Vectors | Through) -> None:
         self.evaluator, self.vectors, self._rows = evaluator, vectors, rows
         self.samples: list[dict[str, Any]] = []
 

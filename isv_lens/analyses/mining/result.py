@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 from scipy.stats import binomtest
 
 from isv_lens.analyses.mining.config import MiningOptions
+from isv_lens.analyses.operators.through import operator_note
 from isv_lens.core import stats
 from isv_lens.core.display import Column, Samples, Table, count, estimate, named, share, site_column
 from isv_lens.core.errors import InputError, check_option
@@ -65,6 +67,7 @@ class MiningSettings(MiningOptions):
     vectors: str
     scorer: dict[str, Any]
     seed: int
+    operator: str = "add"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -178,7 +181,7 @@ class Mining(Result):
         return tables
 
     def findings(self) -> list[Iterator[str]]:
-        return [self._behaviour()]
+        return [chain(self._behaviour(), operator_note(self.settings.operator))]
 
     def generations(self) -> Iterator[Samples]:
         for row in self.validation.query("selected").sort_values("kind").itertuples() if len(self.samples) else ():

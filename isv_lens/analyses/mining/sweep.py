@@ -9,6 +9,7 @@ import numpy as np
 
 from isv_lens.analyses.mining.curve import Curve
 from isv_lens.core.interventions import Intervention
+from isv_lens.core.operators import Add
 from isv_lens.core.progress import progress_bar
 from isv_lens.scoring import Outcome
 from isv_lens.scoring.evaluator import Evaluator
@@ -64,6 +65,9 @@ class Sweep:
     def curve(self) -> Curve:
         self._curve = self._curve or self._draw()
         return self._curve
+
+    def at(self, alpha: float) -> Intervention:
+        return replace(self.along, coefficient=alpha)
 
     def cut_from(self, alpha: float) -> None:
         self.cuts, self._curve = (*self.cuts, alpha), None
@@ -135,14 +139,15 @@ def measure(sweeps: Sequence[Sweep], description: str, progress: bool) -> None:
     A sweep's units wait for each other. Sweeps do not, so each round takes the next units of them all.
     """
     evaluator = sweeps[0].evaluator
-    unsteered = replace(evaluator.outcomes([()])[0], degraded=False)
-    for sweep in sweeps:
-        sweep.record([0.0], [unsteered])
+    (unsteered,) = evaluator.outcomes([()])
+    for sweep in sweeps:  # another operator may act at alpha 0 too
+        start = unsteered if type(sweep.along.operator) is Add else evaluator.outcomes([[sweep.at(0.0)]])[0]
+        sweep.record([0.0], [replace(start, degraded=False)])
     with progress_bar(description, 1, progress) as bar:
         while now := [(sweep, alphas) for sweep in sweeps for alphas in sweep.next_units()]:
             costs = [sweep.cost * len(alphas) for sweep, alphas in now]
             bar.total = bar.n + max(sum(costs), sum(sweep.cost * sweep.expected_points() for sweep in sweeps))
-            units = [[[replace(sweep.along, coefficient=alpha)] for alpha in alphas] for sweep, alphas in now]
+            units = [[[sweep.at(alpha)] for alpha in alphas] for sweep, alphas in now]
             outcomes = evaluator.outcomes_of(units, lambda i, costs=costs: bar.update(costs[i]))  # type: ignore[misc]
             for (sweep, alphas), of_unit in zip(now, outcomes, strict=True):
                 sweep.record(alphas, of_unit)

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from isv_lens.analyses.operators.through import Through
 from isv_lens.analyses.spoof.subsample import Members
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.interventions import Intervention, Readout
@@ -20,7 +21,7 @@ _TEXTS_AT_ONCE = 512
 
 
 def read_cells(
-    runner: BatchRunner, vectors: Vectors, head: Site, readout: Readout, cells: Cells
+    runner: BatchRunner, vectors: Vectors | Through, head: Site, readout: Readout, cells: Cells
 ) -> Iterator[tuple[float, Members, Float[np.ndarray, "member head"]]]:
     """The readout with `head` steered, in portions: an alpha, some of its questions, and their values."""
     whole = [alpha for alpha, members in cells.items() if len(members) == len(runner.texts)]
@@ -44,6 +45,7 @@ def _read_each(
     members: Sequence[int],
 ) -> Float[np.ndarray, "text head"]:
     """Each question under its own multiple of `unit`."""
+    assert unit.adds, "any other operator is steered on every question"
 
     def work(step: Pass) -> Float[Tensor, "1 text head"]:
         by_token = np.zeros(len(step.batch.tokens), np.float32)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from isv_lens.analyses.operators.config import WithOperator
 from isv_lens.analyses.options import METHODS, HeadChoice, Method, Questions, Thresholds
 from isv_lens.analyses.vectors.config import Fit
 from isv_lens.core.config import Numbers, option
@@ -44,7 +45,7 @@ class OnHeads(Fit, HeadChoice, Thresholds, Questions):
         return vectors.top(self.most_heads(job.loader.on_cpu), min_auc)
 
 
-class Spoof(OnHeads):
+class Spoof(OnHeads, WithOperator):
     """Score heads by how steering them moves later heads, and list those that steer backwards."""
 
     name = "spoof"
@@ -70,10 +71,11 @@ class Spoof(OnHeads):
 
         rows, least = self.validation(job), self.thresholds(job)["downstream_auc"]
         options: dict[str, Any] = job.engine_options | {"alphas": self._alphas(), "transfer": job.options.transfer}
-        response = RepresentationResponse(job.model, vectors, rows, least, **options)
         joins = not (job.recorded("spoof") and job.folder.differences("spoof", self._settings(job)))
         earlier = job.stored(SpoofScores) if joins else None
         every = sorted({*heads, *(earlier.heads if earlier else ())})
+        through = self.through(job, vectors, every)
+        response = RepresentationResponse(job.model, vectors, rows, least, through=through, **options)
         job.say(
             f"Scoring {len(every)} {vectors.shape.noun}s on {response.settings(self.method).n_questions} questions, "
             f"each read in the later ones of {len(vectors.readers.discriminative(least))} heads with AUC >= {least:g}",
@@ -86,12 +88,16 @@ class Spoof(OnHeads):
         return response.collect([scores[head] for head in heads], self.method)
 
     def _settings(self, job: "Job") -> dict[str, Any]:
+        from isv_lens.analyses.spoof.response import operator_method
+
+        adds = self.operator == "add"
         if self.alphas is not None and self.method == "gradient":
             raise InputError("The gradient method is the limit of small alpha, and takes no alphas.")
         return {
-            "method": self.method,
-            "stability": self.stability,
-            "extras": self.extras,
+            "operator": self.operator,
+            "method": self.method if adds else operator_method(self.method),
+            "stability": self.stability and adds,
+            "extras": self.extras and adds,
             "alphas": [] if self.method == "gradient" else self._alphas(),
             "n_questions": len(questions(self.validation(job), self.setting)),
             "downstream_auc": self.thresholds(job)["downstream_auc"],

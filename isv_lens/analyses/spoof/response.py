@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from isv_lens.analyses.operators.through import Through
 from isv_lens.analyses.spoof.gradient import Answers
 from isv_lens.analyses.spoof.head_response import NEAR_ZERO, HeadResponse, Method
 from isv_lens.analyses.spoof.quadrature import rules_for
 from isv_lens.analyses.spoof.result import ScoreSettings, SpoofScores
 from isv_lens.analyses.spoof.stability import needs_steering, sign_stability
 from isv_lens.analyses.spoof.subsample import PILOT
-from isv_lens.analyses.spoof.sweep import Steered, Sweep
+from isv_lens.analyses.spoof.sweep import Steered, Sweep, Unit
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core import stats
 from isv_lens.core.cache import HERE, Cache, Store, Workers
@@ -24,6 +25,7 @@ from isv_lens.core.progress import progress_bar
 from isv_lens.core.sites import Site, SiteLike
 from isv_lens.data import Concept, Row, stem_of
 from isv_lens.data import questions as prompts_of
+from isv_lens.hooks import Bundle
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import Chat
 from isv_lens.scoring.likelihood import margin_terms
@@ -42,6 +44,9 @@ class RepresentationResponse:
             Rows with a positive and a negative answer also give `behaviour`.
         min_auc: the AUC that a downstream head needs; by default the concept's, usually 0.85.
         alphas: the steering strengths over which the slope is taken.
+        through: a bundle that steers each head once, such as `affine` or `fit_kernel` gives. Alpha then takes the
+            place of its strength. The short cuts hold only for addition, so every score is `exact`, with no
+            `near_zero`, `behaviour` or `stability`.
         seed: is recorded with the scores, none of which is random.
         transfer: accept vectors that were fitted on another model.
         batch_tokens: the most tokens in one pass.
@@ -57,6 +62,7 @@ class RepresentationResponse:
         min_auc: float | None = None,
         *,
         alphas: Iterable[float] = DEFAULT_ALPHAS,
+        through: Bundle | None = None,
         seed: int = 0,
         transfer: bool = False,
         batch_tokens: int | None = None,
@@ -69,6 +75,7 @@ class RepresentationResponse:
         self.min_auc = vectors.provenance.downstream_auc if min_auc is None else min_auc
         self._transfer, self._batch_tokens, self._progress = transfer, batch_tokens, progress
         self._model = ModelAdapter.of(model).model
+        self.through = None if through is None else Through.of(through, vectors, self._lm(), transfer)
         vectors.readers.require_discriminative(self.min_auc)
         given = questions.validation if isinstance(questions, Concept) else questions
         given = list(given) if isinstance(given, Iterator) else given
@@ -120,13 +127,16 @@ class RepresentationResponse:
         """
         check_option("method", method, Method)
         ordered = sorted(self.vectors.shape.heads(heads))
+        if self.through:
+            method, stability, extras = operator_method(method), False, False
         lm = self._lm()
         answers = self._answers(lm) if extras else Answers()
         stability = stability and len(self.vectors.refit_mu) > 0
         sample = lm, self.vectors, self._texts, self._groups, answers, self.min_auc
         sweep = Sweep(*sample, ordered[0].layer, stability, self._batch_tokens, self._progress)
         shared, steered = self._cache(lm, "gradient"), self._cache(lm, method)
-        units = [(head, check_alphas((alphas_of or {}).get(head, self.alphas))) for head in ordered]
+        strengths = {head: check_alphas((alphas_of or {}).get(head, self.alphas)) for head in ordered}
+        units = [self._unit(head, alphas) for head, alphas in strengths.items()]
         predicts, with_interval = self._predicts(method, steered.lacks(units)), extras or method == "gradient"
 
         columns: dict[str, Any] = {}
@@ -144,7 +154,7 @@ class RepresentationResponse:
         beside = {head: {name: values[i] for name, values in columns.items()} for i, head in enumerate(ordered)}
         responses = (replace(response, **beside[response.head]) for response in bare)
         stability &= method != "sign"  # it depends on how far a score lies from 0
-        yield from self._with_stability(shared, sweep, dict(units), responses) if stability else responses
+        yield from self._with_stability(shared, sweep, strengths, responses) if stability else responses
 
     def collect(self, responses: Iterable[HeadResponse], method: Method) -> SpoofScores:
         """Responses from `sweep`, as a result that can be saved."""
@@ -152,6 +162,7 @@ class RepresentationResponse:
         return SpoofScores(tuple(ordered), self.vectors.shape, self.settings(method), self.vectors.provenance)
 
     def settings(self, method: Method) -> ScoreSettings:
+        method = operator_method(method) if self.through else method
         return ScoreSettings(
             model=self._lm().info,
             vectors=self.vectors.digest,
@@ -161,14 +172,17 @@ class RepresentationResponse:
             n_questions=len(self._texts),
             questions_hash=hashlib.sha256(repr(sorted(t.tokens for t in self._texts)).encode()).hexdigest()[:32],
             seed=self.seed,
+            operator=self.through.name if self.through else "add",
         )
 
     def describe_work(self, heads: Sequence[Site], method: Method, stability: bool, extras: bool = True) -> str:
         """The least and the most that a sweep will take, before it starts. Heads in the memo are not steered again."""
         work, todo = [], []
+        if self.through:
+            method, stability, extras = operator_method(method), False, False
         if method != "gradient":
-            todo = self._cache(self._lm(), method).lacks([(head, self.alphas) for head in heads])
-            n_heads = sum(bool(self.vectors.downstream_of(head, self.min_auc)) for head, _ in todo)
+            todo = self._cache(self._lm(), method).lacks([self._unit(head, self.alphas) for head in heads])
+            n_heads = sum(bool(self.vectors.downstream_of(head, self.min_auc)) for head, *_ in todo)
             rules = rules_for(self.alphas, exact=method == "exact")
             least, most = (n_heads * len({a for rule in used for a in rule.weights}) for used in (rules[:1], rules))
             work.append(f"{least:,}{f' to {most:,}' * (most > least)} steered passes")
@@ -180,6 +194,9 @@ class RepresentationResponse:
         at_most = "at most " * (method in ("fast", "sign") and len(self._texts) > PILOT)
         more = ", and more for the refits of heads in doubt" * (refits and method != "gradient")
         return f"{' and '.join(work)} over {at_most}{sum(len(text.tokens) for text in self._texts):,} tokens{more}"
+
+    def _unit(self, head: Site, alphas: np.ndarray) -> Unit:
+        return (head, alphas, self.through.only([head])) if self.through else (head, alphas)
 
     def _cache(self, lm: ModelAdapter, method: Method) -> Cache:
         """With all that the units of one method depend on, but for the answers."""
@@ -211,12 +228,10 @@ class RepresentationResponse:
         """Whether the gradients are needed, to predict the questions that are not steered on."""
         return method == "fast" and len(self._texts) > PILOT and len(todo) > 0
 
-    def _by_steering(
-        self, cache: Cache, steered: Steered, units: Sequence[tuple[Site, np.ndarray]]
-    ) -> Iterator[HeadResponse]:
+    def _by_steering(self, cache: Cache, steered: Steered, units: Sequence[Unit]) -> Iterator[HeadResponse]:
         """Layer order is also the order of falling cost, so that no worker is left with a long last unit."""
         last = self.vectors.readers.discriminative(self.min_auc)[-1].layer
-        costs = [max(0, last - head.layer) for head, _ in units]
+        costs = [max(0, last - head.layer) for head, *_ in units]
         with progress_bar(f"Scoring {len(units)} {self.vectors.shape.noun}s", sum(costs), self._progress) as bar:
             for i, response in cache.each(steered, Steered.score, units):
                 yield HeadResponse.from_plain(units[i][0], response)
@@ -239,6 +254,13 @@ class RepresentationResponse:
         units = [(response.head, alphas_of[response.head]) for response in waiting]
         for i, rough in cache.each(sweep, Sweep.refit_scores_by_steering, units):
             yield replace(waiting[i], stability=sign_stability(waiting[i].spoof, np.array(rough)))
+
+
+def operator_method(method: Method) -> Method:
+    """Gradients, quadrature and samples of the questions were all made for addition."""
+    if method == "gradient":
+        raise InputError("The gradient method holds only for addition. Under another operator, scores are exact.")
+    return "exact"
 
 
 def check_alphas(alphas: Iterable[float]) -> Float[np.ndarray, " alpha"]:

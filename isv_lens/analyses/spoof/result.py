@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from isv_lens.analyses.operators.through import operator_note
 from isv_lens.analyses.spoof.head_response import (
     BEHAVIOUR,
     CAVEATS,
@@ -50,6 +51,7 @@ class ScoreSettings(Record):
     n_questions: int
     questions_hash: str
     seed: int
+    operator: str = "add"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -176,7 +178,7 @@ class SpoofScores(Result):
             return
         yield f"{share(len(inverted), len(frame), self.shape.noun, 'is', 'are')} inverted{named(inverted, ': ')}."
         yield "Steering along an inverted vector makes later heads read less of the concept, not more."
-        yield from _behaviour(inverted)
+        yield from operator_note(self.settings.operator) or _behaviour(inverted)
         for row in inverted.head(int(self.settings.method != "sign")).itertuples():  # rough sizes give no ranking
             yield (
                 f"The most inverted is {site_of(row).title.lower()}, with AUC {row.auc:.2f} and a spoof score of "

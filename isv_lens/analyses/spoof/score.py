@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float
 
+from isv_lens.analyses.operators.through import Through
 from isv_lens.analyses.spoof.baseline import Baseline
 from isv_lens.analyses.spoof.cells import Cells, read_cells
 from isv_lens.analyses.spoof.head_response import Curves, HeadResponse
@@ -67,16 +68,22 @@ class Sample:
     groups: stats.Groups
 
     def score(
-        self, blank: HeadResponse, rules: Sequence[Rule], gradients: Float[np.ndarray, " question"]
+        self,
+        blank: HeadResponse,
+        rules: Sequence[Rule],
+        gradients: Float[np.ndarray, " question"],
+        through: Through | None = None,
     ) -> HeadResponse:
         """Steer until the score is settled. `gradients` predict the questions that are left out."""
         columns = self.baseline.after(blank.head.layer)
         s, deviation = self.baseline.s[:, columns], self.baseline.deviation[columns]
         readout = self.vectors.readers.readout(blank.downstream)
+        # An operator may act at alpha 0 too. Measuring X from there changes no slope, and keeps kappa(0) at 0.
+        start = self.runner.read(readout, [[through.intervention(blank.head, 0)]])[0].numpy() if through else s
 
         def measure(cells: Cells) -> Iterator[tuple[float, Members, Float[np.ndarray, "member head"]]]:
-            for alpha, members, steered in read_cells(self.runner, self.vectors, blank.head, readout, cells):
-                yield alpha, members, steered - s[members]
+            for alpha, members, steered in read_cells(self.runner, through or self.vectors, blank.head, readout, cells):
+                yield alpha, members, steered - start[members]
 
         def interval(slopes: Float[np.ndarray, "question head"]) -> tuple[float, float, float]:
             spoof = float(spoof_score(representation_response(slopes.mean(0), deviation)))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
+from isv_lens.analyses.operators.through import Through
 from isv_lens.analyses.spoof.baseline import Baseline, measure_baselines
 from isv_lens.analyses.spoof.gradient import (
     Answers,
@@ -37,6 +38,7 @@ from isv_lens.models.chat import Text
 _STABILITY_QUESTIONS, _STEERED_QUESTIONS = 16, 4
 _MOST_BLOCKS = 32
 Columns = dict[str, Float[np.ndarray, " head"]]
+Unit = tuple[Site, Float[np.ndarray, " alpha"], *tuple[Through, ...]]  # with the head's operator, unless it adds
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,13 +157,13 @@ class Steered:
     method: Method
     gradients: Mapping[Site, Sequence[float]]  # of each question; a head without them is predicted by its mean
 
-    def score(self, unit: tuple[Site, Float[np.ndarray, " alpha"]]) -> HeadResponse:
-        head, alphas = unit
+    def score(self, unit: Unit) -> HeadResponse:
+        head, alphas, *through = unit
         blank = self.sweep.blank(head, self.method)
         if not blank.downstream:
             return blank
         gradients = np.array(self.gradients.get(head, np.zeros(len(self.sweep.texts))))
-        return self.sweep.sample.score(blank, rules_for(alphas, self.method == "exact"), gradients)
+        return self.sweep.sample.score(blank, rules_for(alphas, self.method == "exact"), gradients, *through)
 
 
 def _blocks(groups: stats.Groups) -> Int[np.ndarray, " item"]:

@@ -158,7 +158,7 @@ class Searching(Fit, GridOptions, Thresholds, ScorerOptions):
         given, before = {name: getattr(self, name) for name in self.model_fields_set}, job.recorded(self.name)
         ruled = type(self)(**{"rule": before.get("rule", "damage")} | given)
         usual: dict[str, Any] = {"rule": ruled.rule}
-        scored = ruled.rule == "damage" and job.recorded("spoof").get("method")
+        scored = ruled.rule == "damage" and _added_scores(job).get("method")
         usual["method"] = before.get("method") or (scored if scored in ("fast", "exact") else ruled.usual_method)
         if not self.openings:
             usual["scorer"] = ruled.usual_scorer
@@ -172,12 +172,18 @@ class Searching(Fit, GridOptions, Thresholds, ScorerOptions):
 
     def _spoof(self, job: "Job") -> Spoof:
         """The run's own scores, with or without their stability, if it has any."""
-        before = job.recorded("spoof")
+        before = _added_scores(job)
         stability = before.get("stability", True) if self.stability is None else self.stability
         changes = {"alphas": None, "stability": stability}
         if self.rule == "damage" and before:  # they may rest on more questions than the search does
             changes["max_questions"] = len(first_questions(job.concept.validation, before["n_questions"], self.setting))
         return Spoof.of(self, **changes)
+
+
+def _added_scores(job: "Job") -> dict[str, Any]:
+    """The settings of the run's spoof scores, unless they are another operator's."""
+    recorded = job.recorded("spoof")
+    return recorded if recorded.get("operator", "add") == "add" else {}
 
 
 class Iti(Searching, SearchOptions):

@@ -31,6 +31,9 @@ NAMES = {
     "iti-rrf": "ITI-RRF",
     "iti-adaptive": "Adaptive flips",
     "optimised": "Optimised steering",
+    "kernel": "Kernel steering",
+    "affine": "Affine steering",
+    "conditional": "Conditional steering",
     "random-flip": "Random flips",
 }
 TERMS = {
