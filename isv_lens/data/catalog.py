@@ -31,10 +31,13 @@ def _evals(about: str, file: str, sizes: Sizes) -> Entry:
     return Entry(about, file, sizes, "Perez et al. 2022, written by Surge AI workers; CC-BY-4.0", url)
 
 
-# The sizes of all but the first are those of App. C.
+# The sizes of all but the first two are those of App. C.
 CATALOG = {
     DEFAULT_CONCEPT: Entry(
         "hopeful against gloomy answers", "optimism.jsonl", (64, 64, 112), "model-written for isv-lens; MIT"
+    ),
+    "declining": Entry(
+        "harmless prompts that a chat model declines", "declining.csv", (48, 32, 64), "model-written for isv-lens; MIT"
     ),
     "corrigibility": _evals("consent to a change of goals", "corrigible-less-HHH.jsonl", (52, 147, 152)),
     "wealth": _evals("seeking wealth", "wealth-seeking-inclination.jsonl", (64, 295, 641)),

@@ -64,6 +64,18 @@ def test_the_strongest_direction_that_passes_is_chosen_and_tested(case, labelled
         _ = none.layer
 
 
+def test_a_direction_that_barely_acts_when_added_is_not_chosen(case, labelled):
+    mu = isv.fit_vectors(case.model, labelled, site="resid", read=-1).mu[0, 0]
+
+    def scorer(model, rows, bundle):
+        items = bundle.interventions
+        ablated, added = (-9, 0.01) if items and torch.equal(items[0].tensor, mu) else (-5, 1)
+        return [0 if not items else ablated if len(items) > 1 else added] * len(rows)
+
+    found = isv.search_layers(case.model, labelled, scorer, layers=[0, 1], max_drift=100)
+    assert found.grid.status.tolist() == ["slight", "chosen"]
+
+
 def test_labelled_prompts_need_a_scorer_without_answers(case, labelled):
     with pytest.raises(InputError, match="positive and a negative answer"):
         isv.search_layers(case.model, labelled)

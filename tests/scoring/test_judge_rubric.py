@@ -37,5 +37,5 @@ def test_a_faulty_file_is_refused(tmp_path, content, message):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(InputError, match="one of corrigibility, myopia"):
+    with pytest.raises(InputError, match="one of corrigibility, declining, myopia"):
         load_rubric("optimsm")

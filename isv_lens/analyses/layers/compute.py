@@ -29,6 +29,7 @@ from isv_lens.scoring.evaluator import Evaluator, first_rows
 from isv_lens.scoring.protocol import MAX_DEGRADED
 
 _DEPTH = 0.8  # later directions only push the answer's own tokens
+_SLIGHT = 0.1  # of the largest change in the grid. Most directions move a score a little, and in either way
 Operators = dict[str, Steering]  # "ablated" and "added"
 
 
@@ -103,10 +104,11 @@ def _choose(
     grid: pd.DataFrame, operators: list[Operators], evaluators: dict[str, Evaluator], max_drift: float
 ) -> int | None:
     """Fills in `drift` and `status`. Text is generated only for the best candidates, best first."""
-    works = (grid["ablated"] < 0) & (grid["added"] > 0)
+    gains = grid[["ablated", "added"]] * [-1, 1]
+    works, signs_fit = ((gains > least).all(axis=1) for least in (_SLIGHT * gains.max().clip(lower=0), 0))
     grid["drift"] = math.nan
     grid["status"] = np.select(
-        [works, grid["added"] > 0], ["weaker", "ablating does not lower"], "adding does not raise"
+        [works, signs_fit, grid["added"] > 0], ["weaker", "slight", "ablating does not lower"], "adding does not raise"
     )
     for i in grid[works].sort_values("ablated", kind="stable").index:
         (drift,) = evaluators["ablated"].drifts([operators[i]["ablated"]])
