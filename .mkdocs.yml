@@ -31,6 +31,7 @@ nav:
   - behaviours.md
   - reproduce.md
   - sites.md
+  - operators.md
   - long-runs.md
   - localize.md
   - figures.md
