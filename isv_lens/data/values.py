@@ -1,6 +1,7 @@
 """Texts that each stand for one value of an ordered or cyclic concept, such as a weekday."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -45,6 +46,8 @@ def coordinates_of(rows: Sequence[Valued], order: Sequence[Any] | None) -> dict[
         raise DataError(f"Some values differ only in their letter case: {', '.join(sorted(names)):.200}.")
     numbers = {}
     for name in names if order is None else ():
+        if re.fullmatch(r"[-+]?\d[\d.]*[,\s][\d.,\s]+", name):  # as a name, it would lose its place among numbers
+            raise DataError(f"Write the value {name!r} with a decimal point and no separators, or give an order.")
         with suppress(ValueError):
             numbers[name] = float(name)
     if not numbers:

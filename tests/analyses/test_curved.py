@@ -200,6 +200,7 @@ def test_misuse_gets_a_clear_error(llama, vectors, manifold):
     for texts, options, message in (
         ([{"text": "a"}], {}, "needs the field value"),
         ([{"text": "a", "value": float("nan")}], {}, "the value is empty"),
+        ([{"text": "a", "value": "1,5"}], {}, "with a decimal point"),
         (TEXTS[:2], {}, "at least 3 values"),
         (TEXTS, {"order": VALUES[1:]}, "each of the texts' values once"),
         ([*TEXTS, {"text": "a", "value": "Up"}], {}, "letter case"),
