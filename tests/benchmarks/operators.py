@@ -181,11 +181,12 @@ def speed(model, out, repeats=4):
     data, lm = few("optimism"), ModelAdapter.of(model)
     data = isv.load_concept(train=data.train[:64], validation=data.validation[:8], test=data.test)
     vectors, prompts = residual(model, data), [Task(lm, ()).chat.encode(row.prompt).prompt for row in data.test]
-    added = isv.steer(vectors, LAYER)
+    added, heads = isv.steer(vectors, LAYER), vectors.readers
     bundles = {
         "none": isv.Bundle(),
         "affine": isv.affine(vectors, LAYER),
         "kernel": isv.fit_kernel(model, vectors, data, LAYER, degrees=[3], components=[20]),
+        "kernel in 16 heads": isv.fit_kernel(model, heads, data, heads.top(16), degrees=[3], components=[20]),
         "manifold": isv.fit_manifold(model, isv.load_values("weekdays")[:70], LAYER).to("Friday", positions="all"),
         "conditional": added.when(isv.fit_condition(model, data.train[:8], layers=[14])),  # the deepest by default
     }
