@@ -41,7 +41,9 @@ def manifold_figure(manifold: "Manifold", trace: pd.DataFrame | None = None) -> 
     traces.append(drawn(manifold.centroids, INK, "markers+text") | {"text": names, "textposition": "top center"})
     traces[-1]["cliponaxis"] = False
     layout = theme.panels(axes, titles, gap=0.12) | {"showlegend": False}
-    layout["coloraxis"] = {"colorscale": [[0, "#FFFFFF"], [1, INK]], "cmin": 0, **theme.colour_bar("Chance")}
+    most = max((each["z"].max() for each in traces if "z" in each), default=1)  # plotly ignores a lone cmin
+    shades = {"colorscale": [[0, "#FFFFFF"], [1, INK]], "cmin": 0, "cmax": most}
+    layout["coloraxis"] = shades | theme.colour_bar("Chance")
     share = np.square(sizes[:2]).sum() / np.square(sizes).sum()
     subtitle = f"Each value's mean activation at {manifold.site}, in the plane with {share:.0%} of their variance."
     return theme.themed(f"The curve of {manifold.provenance.concept}", subtitle, traces, layout)
