@@ -41,7 +41,7 @@ def manifold_figure(manifold: "Manifold", trace: pd.DataFrame | None = None) -> 
     traces.append(drawn(manifold.centroids, INK, "markers+text") | {"text": names, "textposition": "top center"})
     traces[-1]["cliponaxis"] = False
     layout = theme.panels(axes, titles, gap=0.12) | {"showlegend": False}
-    most = max((each["z"].max() for each in traces if "z" in each), default=1)  # plotly ignores a lone cmin
+    most = max((np.max(each["z"]) for each in traces if "z" in each), default=1)  # plotly ignores a lone cmin
     shades = {"colorscale": [[0, "#FFFFFF"], [1, INK]], "cmin": 0, "cmax": most}
     layout["coloraxis"] = shades | theme.colour_bar("Chance")
     share = np.square(sizes[:2]).sum() / np.square(sizes).sum()
