@@ -25,7 +25,7 @@ def manifold_figure(manifold: "Manifold", trace: pd.DataFrame | None = None) -> 
         return {"x": x, "y": y, "mode": mode, "line": {"color": colour}, "marker": {"color": colour}}
 
     whole = manifold.points(knots[0], knots[0 if manifold.period else -1], _SMOOTH, straight=False)
-    traces = [drawn(whole, NEUTRAL, "lines") | {"hoverinfo": "skip"}]
+    traces: list[Spec] = [drawn(whole, NEUTRAL, "lines") | {"hoverinfo": "skip"}]
     axes: list[tuple[Spec, Spec]] = [({"title": "First direction"}, {"title": "Second direction"})]
     titles = ["<b>The curve</b>"]
     for i, (path, rows) in enumerate(() if trace is None else trace.groupby("path", sort=False), 1):
