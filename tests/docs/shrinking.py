@@ -1,0 +1,74 @@
+"""Makes an example small by changing its arguments, as its reader could. Nothing in the package is touched."""
+
+import ast
+import inspect
+import re
+import shlex
+from dataclasses import dataclass
+
+import typer
+
+from isv_lens import cli
+from isv_lens.data.catalog import CATALOG
+from tests.docs.stand_ins import CONCEPT
+
+SIZES = {"top_k": 2, "ks": [2], "steps": 1, "max_questions": 8, "max_test_questions": 8}
+ALPHAS = {"mine": [-2, -1, 1, 2], "compare": [1], "iti": [1], "search_iti": [1]}
+OWN_ROWS = {"train", "positives", "pairs", "texts"}
+
+
+@dataclass
+class Shrinker(ast.NodeTransformer):
+    """`model` and `other` are the folders of two small models."""
+
+    model: str
+    other: str
+
+    def shallow(self, code):
+        """The examples' layers lie from 12 to 25. A number after a colon is a count of rows, and so is 16."""
+        return re.sub(r"(?<![\w:])(?<!\d\.)(1[2-57-9]|2[0-5])(?!\w)", lambda layer: str((int(layer[0]) - 10) // 4), code)
+
+    def changes(self, name, given, accepted):
+        """For a command or function that accepts these parameters, and was given those values."""
+        changes = SIZES | ({"alphas": ALPHAS[name]} if name in ALPHAS else {})
+        if name in ("top", "iti", "iti_rrf"):
+            changes["k"] = SIZES["top_k"]
+        if "heads" in given or name == "localize":
+            del changes["top_k"]
+        if isinstance(given.get("model", ""), str):
+            changes["model"] = self.model
+        if isinstance(given.get("other"), str):
+            changes["other"] = self.other
+        concept = "source" if name == "load_concept" else "concept"
+        named = given.get(concept, "optimism" if name not in ("diff", "features", "export") else None)
+        if isinstance(named, str) and named in CATALOG and not OWN_ROWS & given.keys():
+            changes |= {concept: CONCEPT} | ({"rubric": named} if given.get("scorer") == "judge" else {})
+        return {key: value for key, value in changes.items() if key in accepted and name != "estimate_reproduction"}
+
+    def command(self, line):
+        """The arguments of `isv-lens`. An option that is given twice has its last value."""
+        arguments = shlex.split(line, comments=True)
+        command, rest = typer.main.get_command(cli.app), arguments
+        while hasattr(command, "commands"):
+            command, rest = command.commands[rest[0]], rest[1:]
+        flags = {parameter.name: parameter.opts[0] for parameter in command.params}
+        parsed = command.make_context(command.name, list(rest)).params
+        given = {name: value for name, value in parsed.items() if value is not None}
+        for name, value in self.changes(command.name, given, () if "dry_run" in given else flags).items():
+            arguments += [flags[name], ",".join(map(str, value)) if isinstance(value, list) else str(value)]
+        return arguments
+
+    def call(self, function, /, *args, **keywords):
+        if not (getattr(function, "__module__", None) or "").startswith("isv_lens"):
+            return function(*args, **keywords)
+        signature = inspect.signature(function)
+        bound = signature.bind_partial(*args, **keywords)
+        bound.arguments |= self.changes(function.__name__, bound.arguments, signature.parameters)
+        return function(*bound.args, **bound.kwargs)
+
+    def visit_Call(self, node):
+        """A call of `a.b` goes through `call`, which the example finds under the name `shrinker`."""
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Attribute):
+            node.func, node.args = ast.parse("shrinker.call", mode="eval").body, [node.func, *node.args]
+        return ast.fix_missing_locations(node)
