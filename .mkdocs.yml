@@ -11,32 +11,12 @@ plugins:
         python:
           options: {show_root_heading: true, show_root_full_path: false, show_source: false, docstring_options: {warnings: false}}
 nav:
-  - index.md
-  - idea.md
-  - method.md
-  - hooks.md
-  - data.md
-  - making.md
-  - models.md
-  - gpus.md
-  - explain.md
-  - mining.md
-  - compare.md
-  - iti.md
-  - judge.md
-  - helper.md
-  - export.md
-  - diff.md
-  - features.md
-  - behaviours.md
-  - reproduce.md
-  - sites.md
-  - operators.md
-  - long-runs.md
-  - localize.md
-  - figures.md
-  - commands.md
-  - speed.md
-  - reference.md
-  - development.md
-  - changelog.md
+  - Start: [index.md, idea.md]
+  - Prepare a concept: [data.md, making.md, helper.md]
+  - Find inverted heads: [method.md, mining.md]
+  - Explain: [explain.md, localize.md]
+  - Steer: [compare.md, iti.md, hooks.md, sites.md, operators.md, judge.md]
+  - Share: [figures.md, export.md]
+  - Compare two models: [diff.md, features.md, behaviours.md]
+  - Run at scale: [models.md, gpus.md, long-runs.md, speed.md, reproduce.md]
+  - Look something up: [commands.md, reference.md, changelog.md, development.md]

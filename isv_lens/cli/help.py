@@ -46,7 +46,8 @@ def _parameters(command: Any, ctx: Any) -> Iterable[tuple[str, str, str]]:
     for parameter in command.get_params(ctx):
         if record := parameter.get_help_record(ctx):
             usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
-            yield parameter.rich_help_panel or usual, *record
+            term, text = record
+            yield parameter.rich_help_panel or usual, term, text
 
 
 def _write_sections(

@@ -14,6 +14,7 @@ from tests.docs.stand_ins import CONCEPT
 
 SIZES = {"top_k": 2, "ks": [2], "steps": 1, "max_questions": 8, "max_test_questions": 8}
 ALPHAS = {"mine": [-2, -1, 1, 2], "compare": [1], "iti": [1], "search_iti": [1]}
+WITHOUT_CONCEPT = {"diff", "features", "behaviours", "export"}  # unless they are given one
 OWN_ROWS = {"train", "positives", "pairs", "texts"}
 
 
@@ -26,7 +27,9 @@ class Shrinker(ast.NodeTransformer):
 
     def shallow(self, code):
         """The examples' layers lie from 12 to 25. A number after a colon is a count of rows, and so is 16."""
-        return re.sub(r"(?<![\w:])(?<!\d\.)(1[2-57-9]|2[0-5])(?!\w)", lambda layer: str((int(layer[0]) - 10) // 4), code)
+        return re.sub(
+            r"(?<![\w:])(?<!\d\.)(1[2-57-9]|2[0-5])(?!\w)", lambda layer: str((int(layer[0]) - 10) // 4), code
+        )
 
     def changes(self, name, given, accepted):
         """For a command or function that accepts these parameters, and was given those values."""
@@ -39,10 +42,11 @@ class Shrinker(ast.NodeTransformer):
             changes["model"] = self.model
         if isinstance(given.get("other"), str):
             changes["other"] = self.other
-        concept = "source" if name == "load_concept" else "concept"
-        named = given.get(concept, "optimism" if name not in ("diff", "features", "export") else None)
-        if isinstance(named, str) and named in CATALOG and not OWN_ROWS & given.keys():
-            changes |= {concept: CONCEPT} | ({"rubric": named} if given.get("scorer") == "judge" else {})
+        if name == "load_concept" and str(given.get("source")) in CATALOG:
+            changes["source"] = CONCEPT
+        concept = given.get("concept", None if name in WITHOUT_CONCEPT else "optimism")
+        if isinstance(concept, str) and not OWN_ROWS & given.keys():
+            changes |= {"concept": CONCEPT} | ({"rubric": concept} if given.get("scorer") == "judge" else {})
         return {key: value for key, value in changes.items() if key in accepted and name != "estimate_reproduction"}
 
     def command(self, line):

@@ -19,7 +19,7 @@ from isv_lens.analyses.analysis import ANALYSES
 from isv_lens.core.result import RESULTS
 from tests.docs import stand_ins
 from tests.docs.shrinking import Shrinker
-from tests.support.judge_server import JudgeServer
+from tests.support.helper_server import HelperServer
 
 analyses.import_built_in("result")  # or they would register during a page, and be forgotten after it
 ROOT = Path(__file__).parents[2]
@@ -51,7 +51,7 @@ def names(shrinker, monkeypatch, tmp_path):
 @pytest.fixture
 def endpoint(monkeypatch, tmp_path):
     """In place of OpenAI's and the reader's own."""
-    with JudgeServer() as server:
+    with HelperServer() as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         yield server.url
@@ -72,6 +72,7 @@ def kernel():
 @patch.dict(RESULTS)
 def test_each_pages_code_runs_from_top_to_bottom(page, shrinker, names, endpoint):
     for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        block = block.replace('data make "', 'data make --helper small --helper-url http://127.0.0.1:1/v1 "')
         block = re.sub(r"http://127\.0\.0\.1:\d+/v1", endpoint, shrinker.shallow(block))
         if language == "python":
             exec(compile(shrinker.visit(ast.parse(block)), page.name, "exec"), names)
