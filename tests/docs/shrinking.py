@@ -12,8 +12,10 @@ from isv_lens import cli
 from isv_lens.data.catalog import CATALOG
 from tests.docs.stand_ins import CONCEPT
 
-SIZES = {"top_k": 2, "ks": [2], "steps": 1, "max_questions": 8, "max_test_questions": 8}
-ALPHAS = {"mine": [-2, -1, 1, 2], "compare": [1], "iti": [1], "search_iti": [1]}
+SIZES = {"top_k": 2, "ks": [2], "max_questions": 8, "max_test_questions": 8}
+SEARCH = SIZES | {"alphas": [1], "steps": 1, "k": 2}
+SIZES_OF = dict.fromkeys(["compare", "iti", "search_iti", "iti_rrf", "top"], SEARCH)
+SIZES_OF |= {"mine": SIZES | {"alphas": [-2, -1, 1, 2]}, "localize": {}, "estimate_reproduction": {}}
 WITHOUT_CONCEPT = {"diff", "features", "behaviours", "export"}  # unless they are given one
 OWN_ROWS = {"train", "positives", "pairs", "texts"}
 
@@ -26,18 +28,14 @@ class Shrinker(ast.NodeTransformer):
     other: str
 
     def shallow(self, code):
-        """The examples' layers lie from 12 to 25. A number after a colon is a count of rows, and so is 16."""
-        return re.sub(
-            r"(?<![\w:])(?<!\d\.)(1[2-57-9]|2[0-5])(?!\w)", lambda layer: str((int(layer[0]) - 10) // 4), code
-        )
+        """The examples' layers lie from 12 to 29. A number after a colon is a count of rows, and so is 16."""
+        return re.sub(r"(?<![\w:])(?<!\d\.)(1[2-57-9]|2\d)(?!\w)", lambda layer: str((int(layer[0]) - 10) // 4), code)
 
     def changes(self, name, given, accepted):
         """For a command or function that accepts these parameters, and was given those values."""
-        changes = SIZES | ({"alphas": ALPHAS[name]} if name in ALPHAS else {})
-        if name in ("top", "iti", "iti_rrf"):
-            changes["k"] = SIZES["top_k"]
-        if "heads" in given or name == "localize":
-            del changes["top_k"]
+        changes = dict(SIZES_OF.get(name, SIZES))
+        if "heads" in given:
+            changes.pop("top_k", None)
         if isinstance(given.get("model", ""), str):
             changes["model"] = self.model
         if isinstance(given.get("other"), str):

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pandas as pd
-import torch
 import transformers as hf
 
 from isv_lens.models.planning import ALIASES
