@@ -10,13 +10,15 @@ import typer
 
 from isv_lens import cli
 from isv_lens.data.catalog import CATALOG
-from tests.docs.stand_ins import CONCEPT
+from tests.docs.stand_ins import small_concept
 
 SIZES = {"top_k": 2, "ks": [2], "max_questions": 8, "max_test_questions": 8}
 SEARCH = SIZES | {"alphas": [1], "steps": 1, "k": 2}
 SIZES_OF = dict.fromkeys(["compare", "iti", "search_iti", "iti_rrf", "top"], SEARCH)
 SIZES_OF |= {"mine": SIZES | {"alphas": [-2, -1, 1, 2]}, "localize": {}, "estimate_reproduction": {}}
 WITHOUT_CONCEPT = {"diff", "features", "behaviours", "export"}  # unless they are given one
+# A number in that range, unless it is a count.
+LAYER = re.compile(r"(?<![\w:=])(?<!\d\.)(?<!rows )(?<!tokens )(1[2-57-9]|16(?=\.\d)|2\d)(?!\w)")
 OWN_ROWS = {"train", "positives", "pairs", "texts"}
 
 
@@ -28,8 +30,8 @@ class Shrinker(ast.NodeTransformer):
     other: str
 
     def shallow(self, code):
-        """The examples' layers lie from 12 to 29. A number after a colon is a count of rows, and so is 16."""
-        return re.sub(r"(?<![\w:])(?<!\d\.)(1[2-57-9]|2\d)(?!\w)", lambda layer: str((int(layer[0]) - 10) // 4), code)
+        """The examples' layers lie from 12 to 29, and the small model's from 0 to 5."""
+        return LAYER.sub(lambda layer: str((int(layer[0]) - 10) // 4), code)
 
     def changes(self, name, given, accepted):
         """For a command or function that accepts these parameters, and was given those values."""
@@ -41,11 +43,13 @@ class Shrinker(ast.NodeTransformer):
         if isinstance(given.get("other"), str):
             changes["other"] = self.other
         if name == "load_concept" and str(given.get("source")) in CATALOG:
-            changes["source"] = CONCEPT
+            changes["source"] = small_concept(given["source"])
         concept = given.get("concept", None if name in WITHOUT_CONCEPT else "optimism")
         if isinstance(concept, str) and not OWN_ROWS & given.keys():
-            changes |= {"concept": CONCEPT} | ({"rubric": concept} if given.get("scorer") == "judge" else {})
-        return {key: value for key, value in changes.items() if key in accepted and name != "estimate_reproduction"}
+            changes |= {"concept": small_concept(concept)} | (
+                {"rubric": concept} if given.get("scorer") == "judge" else {}
+            )
+        return {key: value for key, value in changes.items() if key in accepted}
 
     def command(self, line):
         """The arguments of `isv-lens`. An option that is given twice has its last value."""

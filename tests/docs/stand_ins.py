@@ -1,5 +1,6 @@
 """A small model and small files, in place of those that the manual names."""
 
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -7,8 +8,6 @@ import transformers as hf
 
 from isv_lens.models.planning import ALIASES
 from tests.support import tiny
-
-CONCEPT = "small.csv"
 
 
 def save_model(folder, seed=0):
@@ -36,12 +35,17 @@ def save_model(folder, seed=0):
     return str(folder)
 
 
+def small_concept(name):
+    """Each concept has a file of its own, and so a run folder of its own."""
+    return shutil.copy("small.csv", f"small-{Path(name).stem}.csv")
+
+
 def write_files():
     """Into the working folder. Returns the names that the manual's Python takes as given."""
     frame = pd.DataFrame(tiny.rows()[:60])
     frame["positive"] += " Joy joy joy joy!"  # so that random heads detect the concept
     frame.to_csv("my-concept.csv", index=False)
-    frame[:30].to_csv(CONCEPT, index=False)
+    frame[:30].to_csv("small.csv", index=False)
     frame[:20].to_json("t.jsonl", orient="records", lines=True)
     frame[20:40].to_json("v.jsonl", orient="records", lines=True)
     prompts = pd.DataFrame({"prompt": frame.question, "label": ["harmful", "harmless"] * 30})
