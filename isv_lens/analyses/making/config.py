@@ -14,7 +14,7 @@ class MakeOptions(HelperOptions):
     questions: Any = option(None, "Your own, in any file of questions.", shown="the helper's", metavar="FILE")
     opposite: str = option("is plain and neutral", "Describes the speaker of the negative answers.")
     balance: bool = option(True, "Even out the two sides' length and last character.")
-    tokens: int = option(32, "The longest answer of a local helper.", ge=1)
+    tokens: int = option(48, "The longest answer of a local helper.", ge=1)
     seed: int = option(0, "Seeds the topics and the sampling.", ge=0)
     replace: bool = option(False, "Overwrite other rows, or another rubric, at --out.", flag="--replace")
     device: Any = option(None, "For a local helper: cpu, cuda, cuda:1, mps or auto.", "Helper", shown="a GPU")
