@@ -21,11 +21,13 @@ from isv_lens.data import Concept, Message, Prompt, Row, as_prompts, load_concep
 from isv_lens.data.confounds import confound_warnings
 from isv_lens.data.everyday import everyday_prompts
 from isv_lens.data.rows import as_text, last_text
-from isv_lens.scoring.helper import Pair, Speaker, prefers
+from isv_lens.scoring.helper import LocalSpeaker, Pair, Speaker, prefers
+from isv_lens.scoring.helper.asking import SURE
 from isv_lens.scoring.prompting import Prompting
 
 MOST_TRIES = 3  # questions for each row that is wanted
 _LEAST_ROUND = 24
+_LEAST_LOCAL_ODDS = 0.25  # a small helper gives a plain difference log-odds of only about 0.5
 
 
 @takes(MakeOptions)
@@ -170,8 +172,9 @@ class Recipe:
                 self._drop("near-duplicates")
             else:
                 candidates.append((question, *pair))
+        least = _LEAST_LOCAL_ODDS if isinstance(helper, LocalSpeaker) else SURE
         verdicts = prefers(
-            helper, [(self.description, Pair(last_text(q), *pair)) for q, *pair in candidates], "Checking"
+            helper, [(self.description, Pair(last_text(q), *pair)) for q, *pair in candidates], "Checking", least
         )
         self._drop("whose sides the helper could not tell apart", int((verdicts <= 0).sum()))
         self._drop("whose check failed", int(np.isnan(verdicts).sum()))

@@ -74,10 +74,12 @@ def first_line(written: Written) -> Written:
     return Written(line.strip(), written.cut and not more)
 
 
-def prefers(helper: Speaker, cases: Sequence[tuple[str, Pair]], label: str) -> Float[np.ndarray, " case"]:
+def prefers(
+    helper: Speaker, cases: Sequence[tuple[str, Pair]], label: str, least: float = SURE
+) -> Float[np.ndarray, " case"]:
     """For each description and pair: 1 if it fits the first answer better, -1 the second, 0 neither; NaN if unknown."""
     odds = log_odds(helper, cases, label)
-    return np.sign(odds) * (np.abs(odds) >= SURE)
+    return np.sign(odds) * (np.abs(odds) >= least)
 
 
 def log_odds(helper: Speaker, cases: Sequence[tuple[str, Pair]], label: str) -> Float[np.ndarray, " case"]:
