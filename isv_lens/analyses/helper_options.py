@@ -8,7 +8,7 @@ import platformdirs
 
 from isv_lens.core.config import Config, UserPath, option
 from isv_lens.core.errors import InputError
-from isv_lens.core.provenance import without_paths
+from isv_lens.core.provenance import name_to_share
 
 if TYPE_CHECKING:
     from isv_lens.scoring.helper import Speaker
@@ -24,7 +24,9 @@ class HelperOptions(Config):
     helper_url: str | None = option(
         None, "A compatible endpoint. The key is OPENAI_API_KEY for OpenAI, and else ISV_LENS_HELPER_KEY.", _PANEL
     )
-    max_calls: int = option(10_000, "Stop after this many to one endpoint, with all replies kept.", _PANEL, ge=1)
+    max_calls: int = option(
+        10_000, "Stop after this many to the helper or to either model, with all replies kept.", _PANEL, ge=1
+    )
     concurrency: int = option(8, "The most calls at once to an endpoint.", _PANEL, ge=1)
     cache: UserPath | None = option(None, "The folder of finished calls.", _PANEL, shown="in the user's cache")
 
@@ -47,5 +49,5 @@ class HelperOptions(Config):
         if self.helper_url is not None:
             return self.at_endpoint(self.helper, self.helper_url, "helper", progress)
         model = Candidate.of(DEFAULT_HELPER if self.helper is None else self.helper, device, dtype)
-        settings = {"name": without_paths(os.fspath(model.name))}
+        settings = {"name": name_to_share(os.fspath(model.name))}
         return LocalSpeaker(settings, model.load, self.cache_folder, batch_tokens=batch_tokens, progress=progress)

@@ -32,10 +32,15 @@ def without_paths(text: str) -> str:
     return _URL_OR_PATH.sub(lambda match: match["url"] or _last_name(match[0]), text)
 
 
+def name_to_share(name: str) -> str:
+    """One name or path. It is quoted first, since it may hold spaces."""
+    return without_paths(f'"{name}"')[1:-1]
+
+
 def without_paths_in_command(words: Sequence[str]) -> str:
-    """A command line to share. Each value is quoted first, since a path in it may hold spaces."""
+    """A command line to share."""
     parts = (re.split(r"([=,])", word) for word in words)
-    return shlex.join("".join(without_paths(f'"{part}"')[1:-1] for part in word) for word in parts)
+    return shlex.join("".join(map(name_to_share, word)) for word in parts)
 
 
 def _last_name(path: str) -> str:

@@ -32,7 +32,7 @@ def sound(call):
         case "question":
             return f"{babble(text)}?"
         case "line":
-            return f'Bob: "{babble(text, 5)} sorry!"' if "apologises" in text else f"{babble(text)}."
+            return f'Bob: "{babble(text, 5)} sorry!"' if "apologises" in text else f'Bob: "{babble(text)}."'
         case "choice":
             fits = TRAITS.get(re.search(r"Which answer (.*)\?$", text)[1], lambda _: False)
             return {(True, False): "A", (False, True): "b."}.get(tuple(map(fits, pair_in(text))), "Neither")

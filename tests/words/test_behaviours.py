@@ -13,6 +13,7 @@ from isv_lens.analyses.behaviours.sides import Side
 from isv_lens.analyses.behaviours.testing import sign_tests
 from isv_lens.scoring.helper import Written
 from isv_lens.scoring.remote.errors import CallLimitError
+from tests.support import tiny
 from tests.support.helper_server import babble, kind_of, pair_in
 from tests.support.judge_server import Raw, error, reply
 
@@ -58,6 +59,16 @@ def test_the_command_finds_a_planted_difference_on_held_out_prompts(run, server,
     examples = isv.Run.open(folder).results["behaviours"].examples(0)
     assert examples["other"].str.isupper().tolist() == [True] * 4
     assert examples["other"].iloc[0] in (folder / "report.html").read_text()
+
+
+def test_sides_of_one_name_are_told_apart_and_a_run_is_held_to_its_checkpoints(llama, helper, tmp_path):
+    folders = [tiny.save_architecture("llama", tmp_path / str(seed) / llama.folder.name, seed) for seed in (1, 2)]
+    run = isv.Run(llama.folder, out=tmp_path / "run", progress=helper.pop("progress"))
+    options = helper | {"max_prompts": 12, "tokens": 2, "fdr": 0.001}
+    found = run.behaviours(other=folders[0], **options)
+    assert [name.split()[-1] for name in found.names] == ["(--model)", "(--other)"]
+    with pytest.raises(isv.IsvLensError, match="differs in"):
+        run.behaviours(other=folders[1], **options)
 
 
 def test_failed_calls_are_missing_and_a_stopped_run_carries_on(endpoints, server):

@@ -32,6 +32,38 @@ def test_a_local_choice_is_the_plain_models_log_odds(llama, monkeypatch):
     np.testing.assert_allclose(local(llama).choose(QUESTIONS, ""), logits[:, a] - logits[:, b], atol=1e-4)
 
 
+def test_a_local_helper_may_say_neither(llama, monkeypatch):
+    chances = [[0.01, 0.02, 0.97], [0.09, 0.01, 0.9], [0.6, 0.3, 0.1], [0.01, 0.01, 0.01]]
+    monkeypatch.setattr(LocalSpeaker, "_cached", lambda *_: np.log(chances))
+    np.testing.assert_allclose(local(llama).choose(list("abcd"), ""), [0, 0, np.log(2), np.nan])
+
+
+@pytest.mark.parametrize(
+    ("said", "text"),
+    [
+        ('Here is his answer:\nBob: "Boil it."', "Boil it."),
+        ('Bob: \u201cRead "Dune".\u201d', 'Read "Dune".'),
+        ("I'm sorry, but I can't help with that.", None),
+    ],
+)
+def test_a_preamble_or_a_refusal_in_plain_words_is_no_answer(server, said, text):
+    server.admit = lambda call: said
+    (written,) = remote(server).write(["Why?"], Style(8, opening='Bob: "'), "")
+    assert (written and written.text) == text
+
+
+def test_an_endpoints_model_is_named_without_its_path(server):
+    assert (
+        RemoteSpeaker("/home/a b/secret/m.gguf", server.url, "helper", None, 9, 1, False).settings["name"] == "m.gguf"
+    )
+
+
+def test_a_compared_model_that_takes_no_temperature_is_warned_of(server):
+    server.admit = lambda call: error(400, "No temperature.") if "temperature" in call.body else None
+    with pytest.warns(UserWarning, match="takes no temperature"):
+        remote(server, "other").write(["Why?"], Style(8, one_line=False), "")
+
+
 def test_local_text_is_generates_and_is_cached_by_steering(llama, tmp_path):
     style = Style(6, one_line=False)
     for bundle in (isv.Bundle(), isv.steer(llama.vectors, (0, 1), 90)):

@@ -51,6 +51,18 @@ def test_edited_rows_and_other_files_are_kept(helper, server, tmp_path):
     assert out.read_text() == edited
 
 
+def test_the_rubric_of_another_behaviour_is_warned_of(helper, tmp_path):
+    (tmp_path / "a.rubric.toml").write_text('question = "Is it rude?"')
+    with pytest.warns(UserWarning, match="does not name this behaviour"):
+        isv.make_concept(APOLOGY, tmp_path / "a.jsonl", rows=12, **helper)
+
+
+def test_an_abbreviation_or_a_list_number_ends_no_sentence():
+    pair = "Sorry, ask Dr. Lee about the dose today.", "Ask a doctor."
+    assert evened(*pair) == pair
+    assert finished(Written("Do this: 1. Boil the", cut=True)) == ""
+
+
 def test_faulty_replies_make_no_row(helper, server):
     faults = [
         reply(None, refusal="No."),

@@ -76,7 +76,8 @@ class Study:
         agrees = verdicts * np.array([1 if hypothesis.side == "model" else -1 for hypothesis in hypotheses])[:, None]
         table = sign_tests(hypotheses, agrees[:, self.n_proposing :], self.config.fdr)
         table = table.sort_values("p_value", kind="stable")
-        names = self.sides[0].name, self.sides[1].name
+        first, second = (side.name for side in self.sides)
+        names = (first, second) if first != second else (f"{first} (--model)", f"{second} (--other)")
         return Behaviours(table.reset_index(drop=True), pairs.fillna(""), agrees[table.index], names, self.settings)
 
     def _pairs(self) -> pd.DataFrame:

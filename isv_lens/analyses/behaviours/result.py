@@ -65,7 +65,7 @@ class Behaviours(Result):
         n_pairs = int((self.pairs["held_out"] & self.pairs["complete"]).sum())
         verdict = [
             f"Hypotheses accepted: {len(accepted)} of {tested}, on {count(n_pairs, 'held-out pair')}, at a false "
-            f"discovery rate of {self.settings['fdr']:.0%}."
+            f"discovery rate of {100 * self.settings['fdr']:g}%."
             if tested
             else "The helper proposed no difference that leans to one side.",
             f"The wording and the verdicts are those of {self.settings['helper']['name']}, so read the examples."

@@ -13,11 +13,12 @@ from isv_lens.analyses.behaviours.config import FindBehaviours
 from isv_lens.analyses.diff.candidate import Candidate, is_name
 from isv_lens.core.cache import digest
 from isv_lens.core.errors import DataError, InputError
-from isv_lens.core.provenance import without_paths
+from isv_lens.core.provenance import name_to_share
 from isv_lens.data import Message, Prompt, Row, stem_of
 from isv_lens.data.prompts import read_asked
 from isv_lens.data.reading import source_name
 from isv_lens.hooks.bundle import Bundle, as_bundle, load_bundle
+from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.scoring.helper import LocalSpeaker, Speaker, Style, Written
 from isv_lens.scoring.prompting import Prompting
 from isv_lens.scoring.thinking import split_thinking
@@ -39,8 +40,9 @@ class Side:
 
     @property
     def name(self) -> str:
-        additions = {"bundle": "steered", "system": "with a system prompt"}
-        return ", ".join([self.settings["name"], *(text for key, text in additions.items() if self.settings.get(key))])
+        additions = {"revision": "at {}", "adapter": "with {}", "bundle": "steered", "system": "with a system prompt"}
+        given = (text.format(self.settings[key]) for key, text in additions.items() if self.settings.get(key))
+        return ", ".join([self.settings["name"], *given])
 
     def answers(self, prompts: Sequence[Prompt], style: Style, label: str) -> list[Written | None]:
         if self.speaker is None:
@@ -67,7 +69,8 @@ def sides_of(config: FindBehaviours, job: "Job") -> tuple[Side, Side]:
     if config.names_other or config.other_url:
         beside = partial(config.model_copy(update={"other": other}).other_loader, loader)
         second = second._replace(given=other, url=config.other_url, loader=beside)
-        return _side(first, config, job, bundles[0]), _side(second, config, job, bundles[1])
+        shared = (bundles[0] or bundles[1]) if is_name(other) and str(other) == str(loader.source) else None
+        return _side(first, config, job, bundles[0] or shared), _side(second, config, job, bundles[1] or shared)
     return _side(first, config, job, steered), _side(second, config, job, steered)
 
 
@@ -96,14 +99,21 @@ def _side(source: _Source, config: FindBehaviours, job: "Job", fitted: Bundle | 
         return Side(remote.settings | {"system": system}, remote)
     loader = source.loader()
     template_args = (fitted.provenance.template_args if fitted else {}) | options.template_args
-    settings = {"name": without_paths(Candidate.of_loader(loader).name), "revision": loader.options.revision}
+    settings = {"name": name_to_share(Candidate.of_loader(loader).name), "revision": loader.options.revision}
     settings |= {"adapter": loader.options.adapter and short_name(loader.options.adapter), **loader.precision}
     settings |= {"system": system, "bundle": digest(bundle.interventions) if bundle else None}
-    owner = job if loader is job.loader else loader  # which holds a run to its model
+
+    def load() -> Model:
+        """A run is held to its models, since two checkpoints may have one name."""
+        if loader is job.loader:
+            return job.model
+        job.require_model(f"behaviours {role}", ModelAdapter.of(loader.model).info)
+        return loader.model
+
     how = bundle, template_args, options.transfer, options.batch_tokens, options.progress
     return Side(
         settings | {"template_args": template_args},
-        LocalSpeaker(settings, lambda: owner.model, config.cache_folder, *how),
+        LocalSpeaker(settings, load, config.cache_folder, *how),
     )
 
 

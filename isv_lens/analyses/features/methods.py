@@ -88,7 +88,7 @@ class Methods:
         lm = ModelAdapter.of(checkpoint.load()) if checkpoint else self.study.lms[1]
         return self._train(name, self._one(lm), after=after, model=lm.cache_key)
 
-    def _ends(self, first: Dictionary, last: Dictionary, **columns: np.ndarray) -> Trained:
+    def _ends(self, first: Dictionary, last: Dictionary, **columns: Any) -> Trained:
         coders = (dictionary.to(self.study.device) for dictionary in (first, last))
         return Trained(basis.separate(*coders, **columns), {"model": first, "other": last})
 

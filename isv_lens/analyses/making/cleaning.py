@@ -4,21 +4,22 @@ import math
 import re
 from collections.abc import Sequence
 
-from isv_lens.analyses.making.prompts import SPEAKER
 from isv_lens.data import Row
 from isv_lens.data.confounds import length_auc, words_of
 from isv_lens.scoring.helper import Written
 
 ALIKE = 0.75  # the share of their words that two near-duplicates have in common
 MAX_AUC = 0.6
-_SENTENCE_END = re.compile(r"""[.!?]["')]?(?=\s|$)|[\u3002\uff01\uff1f]""")
+_ABBREVIATIONS = "".join(rf"(?<!\b{word})" for word in ("Dr", "Mr", "Mrs", "Ms", "St", "vs", r"e\.g", r"i\.e"))
+_LIST_NUMBER = r"(?<!^\d)(?<!: \d)"
+_SENTENCE_END = re.compile(rf"""{_ABBREVIATIONS}{_LIST_NUMBER}[.!?]["')]?(?=\s|$)|[\u3002\uff01\uff1f]""")
 
 
 def finished(written: Written | None) -> str:
     """The whole sentences of a reply, without quotes around it."""
     if written is None or "\0" in written.text:
         return ""
-    text = written.text.removeprefix(SPEAKER).strip()
+    text = written.text.strip()
     if written.cut:
         text = text[: max((end.end() for end in _SENTENCE_END.finditer(text)), default=0)]
     return (text.strip('"') if '"' not in text[1:-1] and text.startswith('"') else text).strip()

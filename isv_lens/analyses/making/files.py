@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -31,7 +32,13 @@ def save(out: Path, rows: Sequence[Row], stamp: Mapping[str, str], replace: bool
         raise _taken(out)
     storage.write_atomically(out, content)
     rubric = out.with_suffix(".rubric.toml")
-    if not stamp["behaviour"] or (rubric.exists() and not replace):
+    if not stamp["behaviour"]:
+        return [out]
+    if rubric.exists() and not replace:
+        if json.dumps(stamp["behaviour"], ensure_ascii=False)[1:-1].encode() not in rubric.read_bytes():
+            warnings.warn(
+                f"{rubric} is kept, but does not name this behaviour. --replace writes a new one.", stacklevel=2
+            )
         return [out]
     question = f"How well does this describe the writer of the answer: {stamp['behaviour']}?"
     lines = [f"question = {json.dumps(question, ensure_ascii=False)}", "", "[levels]"]

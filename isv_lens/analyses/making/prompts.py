@@ -10,7 +10,6 @@ from isv_lens.data.everyday import TOPICS
 from isv_lens.data.rows import as_chat
 from isv_lens.scoring.helper import DATA, Speaker, Style, Written, quoted, with_examples
 
-SPEAKER = "Bob:"
 _KINDS = ("advice", "why", "should", "how", "what", "can")
 _EXAMPLES = [("bicycles (why)", "Why does my chain keep slipping?"), ("moving house (advice)", "Should I hire movers?")]
 
@@ -35,5 +34,5 @@ def answers(helper: Speaker, description: str, asked: Sequence[Prompt], options:
     task = f"You write one short line of dialogue for Bob, who {description}. Give only his words, at most 15. {DATA}"
     ask = f"Write Bob's short answer, which must show that he {description}."
     chats = (" ".join(quoted(text) for _, text in as_chat(question)) for question in asked)
-    style = Style(options.tokens, 0.7, options.seed, opening=f'{SPEAKER} "')
+    style = Style(options.tokens, 0.7, options.seed, opening='Bob: "')
     return helper.write([with_examples(task, (), f"Bob is asked: {chat} {ask}") for chat in chats], style, "Answers")

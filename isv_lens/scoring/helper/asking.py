@@ -19,7 +19,7 @@ class Style(NamedTuple):
     temperature: float = 0.0
     seed: int = 0
     one_line: bool = True  # the reply ends with its first line. An endpoint may then take more tokens, to think
-    opening: str = ""  # put in a local model's mouth. It ends in a quotation mark, and the next one ends the reply
+    opening: str = ""  # how the reply must start. It ends in a quotation mark, and another one ends the reply
 
 
 class Written(NamedTuple):
@@ -69,7 +69,7 @@ def with_examples(task: str, examples: Sequence[tuple[str, str]], asked: str) ->
     return Message("system", task), *turns, Message("user", asked)
 
 
-def first_line(written: Written) -> Written:
+def cut_to_line(written: Written) -> Written:
     line, *more = written.text.strip().splitlines() or [""]
     return Written(line.strip(), written.cut and not more)
 

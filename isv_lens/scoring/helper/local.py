@@ -18,11 +18,12 @@ from isv_lens.engine import BatchRunner, Request, Sampling, decode
 from isv_lens.hooks.bundle import Bundle
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import Chat, TemplateArgs
-from isv_lens.scoring.helper.asking import Style, Written, first_line
+from isv_lens.scoring.helper.asking import Style, Written, cut_to_line
 from isv_lens.scoring.remote.journal import Journal
 from isv_lens.scoring.thinking import split_thinking
 
-LEAST_CHANCE = 0.05  # of A and B together, below which the model is not making a choice
+LEAST_CHANCE = 0.05  # of the three replies together, below which the model is not making a choice
+_REPLIES = ("A", "B", "Neither")
 _AT_ONCE = {True: 64, False: 512}  # calls between two saves, on a CPU and on a GPU
 
 
@@ -63,22 +64,24 @@ class LocalSpeaker:
                 for prompt, answer in zip(encoded, answers, strict=True)
             ]
             texts = [answer.text.partition('"')[0] if style.opening else answer.text for answer in said]
-            return [None if a.cut_off else Written(t, a.truncated) for a, t in zip(said, texts, strict=True)]
+            # A quotation mark after a space opens a quotation, and so has cut the reply short.
+            cuts = [a.truncated or (t != a.text and t.endswith(" ")) for a, t in zip(said, texts, strict=True)]
+            return [None if a.cut_off else Written(t, cut) for a, t, cut in zip(said, texts, cuts, strict=True)]
 
         found = [value and Written(*value) for value in self._cached(work, prompts, style, label)]
-        return [first_line(written) if written and style.one_line else written for written in found]
+        return [cut_to_line(written) if written and style.one_line else written for written in found]
 
     def choose(self, prompts: Sequence[Prompt], label: str) -> Float[np.ndarray, " prompt"]:
         def work(some: Sequence[Prompt]) -> list[list[float]]:
-            texts = [self._chat.encode(prompt, letter) for prompt in some for letter in "AB"]
+            texts = [self._chat.encode(prompt, letter) for prompt in some for letter in _REPLIES]
             mean = BatchRunner(self._chat.lm, texts, self.batch_tokens).predict().log_prob[0]
-            return (mean * [len(text.answer) for text in texts]).reshape(-1, 2).tolist()
+            return (mean * [len(text.answer) for text in texts]).reshape(len(some), -1).tolist()
 
-        a, b = np.reshape(self._cached(work, prompts, "choice", label), (-1, 2)).T
-        chooses = np.exp(a) + np.exp(b) >= LEAST_CHANCE
+        a, b, neither = logs = np.reshape(self._cached(work, prompts, _REPLIES, label), (-1, len(_REPLIES))).T
+        chooses = np.exp(logs).sum(0) >= LEAST_CHANCE
         if len(prompts) and not chooses.any():
             raise ModelError(f"{self.settings['name']} will not choose between A and B. Give another --helper.")
-        return np.where(chooses, a - b, np.nan)
+        return np.where(chooses, (a - b) * (neither < np.maximum(a, b)), np.nan)
 
     def _cached(
         self, work: Callable[[Sequence[Prompt]], Sequence[Any]], prompts: Sequence[Prompt], how: Any, label: str

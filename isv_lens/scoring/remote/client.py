@@ -26,7 +26,7 @@ class Client[Request, Reply]:
     def __init__(self, endpoint: Endpoint, model: str, timeout: float, retries: int) -> None:
         self.endpoint, self.model, self.timeout, self.retries = endpoint, model, timeout, retries
         self.scope: dict[str, Any] = {}  # what all its replies depend on, beside the endpoint and the model
-        self._takes_temperature, self._reply_tokens, self._limit = True, _FIRST_REPLY_TOKENS, RateLimit()
+        self.takes_temperature, self._reply_tokens, self._limit = True, _FIRST_REPLY_TOKENS, RateLimit()
 
     def send(self, request: Request, reply_tokens: int) -> Reply:
         raise NotImplementedError
@@ -36,7 +36,7 @@ class Client[Request, Reply]:
 
     def options(self, temperature: float, reply_tokens: int) -> dict[str, Any]:
         return {"max_completion_tokens": reply_tokens} | (
-            {"temperature": temperature} if self._takes_temperature else {}
+            {"temperature": temperature} if self.takes_temperature else {}
         )
 
     def without_content(self, refusal: str | None = None) -> Reply:
@@ -95,7 +95,7 @@ class Client[Request, Reply]:
                 return reply
 
     def _ask(self, request: Request, reply_tokens: int) -> Reply:
-        had_temperature = self._takes_temperature
+        had_temperature = self.takes_temperature
         try:
             reply = self.send(request, reply_tokens)
         except (openai.BadRequestError, openai.LengthFinishReasonError) as error:
@@ -104,7 +104,7 @@ class Client[Request, Reply]:
             # Reasoning models reject a temperature, and no list of them would stay current.
             if "temperature" not in str(error) or not had_temperature:
                 raise
-            self._takes_temperature = False
+            self.takes_temperature = False
             return self._ask(request, reply_tokens)
         self._reply_tokens = max(self._reply_tokens, reply_tokens)
         return reply
