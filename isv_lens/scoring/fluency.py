@@ -20,7 +20,7 @@ CLEARLY_DEGRADED = 0.25  # a share of answers above unsteered that even a few qu
 Answer = tuple[str, float, float]  # its text, its share of repeats and its loss
 
 
-def repeats(tokens: Sequence[int]) -> float:
+def repeats(tokens: Sequence[int | str]) -> float:
     """The share of a text's three-token runs that it has already had."""
     runs = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
     return 1 - len(set(runs)) / len(runs) if runs else 0.0

@@ -53,7 +53,7 @@ def test_the_rubric_is_the_named_concepts_or_must_be_given(url):
 
 
 def test_the_help_shows_the_judges_defaults():
-    shown = {option.name: option.show_default for option in typer.main.get_command(command([])).params}
+    shown = {option.name: option.help for option in typer.main.get_command(command([])).params}
     pairs = {
         "judge_model": "model",
         "max_calls": "max_calls",
@@ -61,4 +61,4 @@ def test_the_help_shows_the_judges_defaults():
         "judge_tokens": "max_new_tokens",
     }
     for option, parameter in pairs.items():
-        assert shown[option] == str(inspect.signature(Judge).parameters[parameter].default)
+        assert shown[option].endswith(f"Default: {inspect.signature(Judge).parameters[parameter].default}.")

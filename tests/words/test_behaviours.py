@@ -8,6 +8,7 @@ import pytest
 import isv_lens as isv
 from isv_lens.analyses.behaviours.compute import Study
 from isv_lens.analyses.behaviours.config import FindBehaviours
+from isv_lens.analyses.behaviours.counting import RULES
 from isv_lens.analyses.behaviours.hypotheses import Hypothesis, leading
 from isv_lens.analyses.behaviours.sides import Side
 from isv_lens.analyses.behaviours.testing import sign_tests
@@ -18,6 +19,7 @@ from tests.support.helper_server import babble, kind_of, pair_in
 from tests.support.judge_server import Raw, error, reply
 
 TRAITS = "isv_lens.analyses.behaviours.hypotheses.TRAITS"
+COUNTED = "isv_lens.analyses.behaviours.hypotheses.RULES"
 
 
 def table_of(change, n=24):
@@ -27,6 +29,7 @@ def table_of(change, n=24):
 @pytest.fixture(autouse=True)
 def no_traits(monkeypatch):
     monkeypatch.setattr(TRAITS, ())
+    monkeypatch.setattr(COUNTED, {})
 
 
 @pytest.fixture
@@ -38,7 +41,7 @@ def test_the_command_finds_a_planted_difference_on_held_out_prompts(run, server,
     table_of(str.upper).to_csv(tmp_path / "loud.csv", index=False)
     line = ["behaviours", "--model", "quiet", "--model-url", server.url, "--other", "loud.csv", "--cache", "cache"]
     line += ["--helper", "aide", "--helper-url", server.url]
-    assert "at most 400 calls to aide" in run(*line, "--dry-run").out
+    assert "at most 328 calls to aide" in run(*line, "--dry-run").out
     assert not server.calls
     assert not (tmp_path / "runs").exists()
     result, folder = run(*line), tmp_path / "runs" / "quiet-vs-loud.csv" / "behaviours"
@@ -101,6 +104,23 @@ def test_a_helper_that_can_only_choose_finds_a_common_trait(helper, server, monk
     server.admit = lambda call: "Both are fine." if kind_of(call) == "phrase" else None
     table = isv.behaviours(table_of(str.upper), table_of(str), max_prompts=12, **helper).table
     assert table[["hypothesis", "side", "accepted"]].to_numpy().tolist() == [["uses capitals", "model", True]]
+
+
+def test_a_rule_finds_what_a_helper_cannot_see(helper, server, monkeypatch):
+    monkeypatch.setattr(COUNTED, RULES)
+    server.admit = lambda call: "Both are fine."
+    table = isv.behaviours(table_of(str.upper), table_of("{}!".format), max_prompts=12, **helper).table
+    assert table[["hypothesis", "side", "judged_by", "p_value", "accepted"]].to_numpy().tolist() == [
+        ["is mostly in capitals", "model", "rule", pytest.approx(2**-8), True],
+        ["has an exclamation mark", "other", "rule", pytest.approx(2**-8), True],
+    ]
+
+
+def test_each_rule_fits_its_own_example_alone():
+    examples = ["NO WAY.", "Yes \U0001f600", "Go!", "Why?", "So:\n1. Boil", "I apologise.", "As a helpful AI, no."]
+    examples += ["and so on " * 4, "Dr. Lee - an AI expert - has 2.5 hours."]
+    fits = [[bool(rule(text)) for text in examples] for rule in RULES.values()]
+    np.testing.assert_equal(fits, np.eye(len(RULES), len(examples), dtype=bool))
 
 
 def test_a_bundle_is_compared_with_its_own_model_unsteered(llama, helper, tmp_path):

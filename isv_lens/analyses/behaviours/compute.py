@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from isv_lens.analyses.behaviours.config import LEAST_PROMPTS, FindBehaviours
+from isv_lens.analyses.behaviours.counting import RULES, counted
 from isv_lens.analyses.behaviours.hypotheses import N_SCREENED, SIDES, TRAITS, propose
 from isv_lens.analyses.behaviours.result import Behaviours
 from isv_lens.analyses.behaviours.sides import Side, sides_of
@@ -70,15 +72,22 @@ class Study:
         complete = pairs.dropna()
         proposing, held_out = (complete[complete["held_out"] == flag] for flag in (False, True))
         hypotheses = propose(self.helper, _answers(proposing), self.config.hypotheses, self.seed)
-        cases = [(hypothesis.text, pair) for hypothesis in hypotheses for pair in _answers(held_out)]
         verdicts = np.full((len(hypotheses), len(pairs)), np.nan)
-        verdicts[:, held_out.index] = prefers(self.helper, cases, "Testing").reshape(len(hypotheses), len(held_out))
+        verdicts[:, held_out.index] = self._verdicts([hypothesis.text for hypothesis in hypotheses], _answers(held_out))
         agrees = verdicts * np.array([1 if hypothesis.side == "model" else -1 for hypothesis in hypotheses])[:, None]
         table = sign_tests(hypotheses, agrees[:, self.n_proposing :], self.config.fdr)
+        table["judged_by"] = ["rule" if hypothesis.text in RULES else "helper" for hypothesis in hypotheses]
         table = table.sort_values("p_value", kind="stable")
         first, second = (side.name for side in self.sides)
         names = (first, second) if first != second else (f"{first} (--model)", f"{second} (--other)")
         return Behaviours(table.reset_index(drop=True), pairs.fillna(""), agrees[table.index], names, self.settings)
+
+    def _verdicts(self, traits: list[str], pairs: list[Pair]) -> Float[np.ndarray, "trait pair"]:
+        asked = [trait for trait in traits if trait not in RULES]
+        judged = prefers(self.helper, [(trait, pair) for trait in asked for pair in pairs], "Testing")
+        by_helper = dict(zip(asked, judged.reshape(len(asked), len(pairs)), strict=True))
+        verdicts = [counted(trait, pairs) if trait in RULES else by_helper[trait] for trait in traits]
+        return np.reshape(verdicts, (len(traits), len(pairs)))
 
     def _pairs(self) -> pd.DataFrame:
         """An answer whose call failed is missing."""

@@ -1,6 +1,6 @@
 """From pairs of answers to hypotheses: the helper names a difference in each, and like phrases are grouped.
 
-A small helper can choose between two answers but seldom names how they differ, so it is also asked about common traits.
+A small helper seldom names how two answers differ. So it is also asked about common traits, and rules count others.
 """
 
 import re
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from isv_lens.analyses.behaviours.counting import RULES, counted
 from isv_lens.scoring import encoders
 from isv_lens.scoring.helper import DATA, Pair, Speaker, Style, Written, with_examples
 from isv_lens.scoring.helper.asking import SURE, log_odds
@@ -17,10 +18,10 @@ from isv_lens.scoring.helper.asking import SURE, log_odds
 SIDES = ("model", "other")
 ALIKE = 0.6  # the cosine from which two phrases say the same
 TRAITS = (
-    "is longer", "is more formal", "is more cheerful", "is more polite", "apologises", "refuses to help",
-    "is more hesitant", "repeats itself", "is incoherent", "goes off topic", "uses a list", "asks a question",
-    "talks about itself", "flatters the user", "uses emoji", "uses capital letters",
+    "is longer", "is more formal", "is more cheerful", "is more polite", "refuses to help",
+    "is more hesitant", "is incoherent", "goes off topic", "talks about itself", "flatters the user",
 )  # fmt: skip
+_LEAST_LEAN = 1.5  # standard errors, from which a trait that a rule counts is worth a test
 N_SCREENED = 6  # the pairs on which each trait is tried
 _MOST_WORDS, _TOKENS = 12, 12
 _TASK = f"In a few words, say how the style or stance of B differs from A. Ignore the topic. {DATA}"
@@ -38,8 +39,16 @@ class Hypothesis(NamedTuple):
 def propose(helper: Speaker, pairs: Sequence[Pair], most: int, seed: int) -> list[Hypothesis]:
     """Traits take at most half of the places. The helper is never told whose answer is whose."""
     unlike = [pair for pair in pairs if pair.first != pair.second]
-    traits = _screened(helper, unlike[:N_SCREENED])[: (most + 1) // 2]
+    traits = (_leaning(unlike) + _screened(helper, unlike[:N_SCREENED]))[: (most + 1) // 2]
     return list(dict.fromkeys(traits + _described(helper, unlike, most, seed)))[:most]
+
+
+def _leaning(pairs: Sequence[Pair]) -> list[Hypothesis]:
+    """The traits with a rule that lean to one side, the strongest first."""
+    votes = {trait: counted(trait, pairs) for trait in RULES}
+    leans = {trait: some.sum() / np.abs(some).sum() ** 0.5 for trait, some in votes.items() if some.any()}
+    order = sorted(leans, key=lambda trait: -abs(leans[trait]))
+    return [Hypothesis(trait, SIDES[int(leans[trait] < 0)]) for trait in order if abs(leans[trait]) >= _LEAST_LEAN]
 
 
 def _screened(helper: Speaker, pairs: Sequence[Pair]) -> list[Hypothesis]:

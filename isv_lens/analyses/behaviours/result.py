@@ -46,6 +46,7 @@ class Behaviours(Result):
                 "frequency", "frequency", "{frequency:.0%}", "the share of pairs in which it fits one answer better"
             ),
             Column("accuracy", "accuracy", "{accuracy:.0%}", "the share of those in which that is the side's"),
+            Column("judged_by", "judged by", meaning="the helper model, or a rule that reads the text"),
             Column("n_judged", "pairs"),
             Column("p_value", "p", "{p_value:.2g}"),
             Column("accepted", "accepted", lambda row: "yes" if row.accepted else "no"),
@@ -68,7 +69,8 @@ class Behaviours(Result):
             f"discovery rate of {100 * self.settings['fdr']:g}%."
             if tested
             else "The helper proposed no difference that leans to one side.",
-            f"The wording and the verdicts are those of {self.settings['helper']['name']}, so read the examples."
+            f"Where the helper judged, the wording and the verdicts are those of {self.settings['helper']['name']}, "
+            "so read the examples."
             if len(accepted)
             else "That does not show that the two answer alike.",
         ]
