@@ -14,7 +14,7 @@ from isv_lens.analyses.operators.condition import UNRELATED, best_threshold
 from isv_lens.core.cache import digest
 from isv_lens.core.errors import DataError, InputError, MismatchError
 from isv_lens.core.interventions import Intervention
-from isv_lens.data import as_prompts, stem_of
+from isv_lens.data import as_prompts, questions, stem_of
 from isv_lens.data.quiz import load_quiz
 from isv_lens.engine import BatchRunner
 from isv_lens.models.adapter import ModelAdapter
@@ -170,3 +170,10 @@ def test_misuse_gets_a_clear_error(llama, case, gate):
     for sides, message in (((ASKED[:3],), "needs 6 distinct"), ((ASKED, ASKED), "cannot both meet")):
         with pytest.raises(DataError, match=message):
             isv.fit_condition(llama.model, *sides)
+
+
+def test_a_condition_for_choices_is_also_met_by_the_open_questions(llama):
+    others = [f"{n} + {n} = ?" for n in range(9)]
+    condition = isv.fit_condition(llama.model, llama.concept, others, setting="choice")
+    asked = [*llama.questions, *questions(llama.concept.validation, "choice")]
+    assert isv.meets(llama.model, asked + others, condition) == [True] * 16 + [False] * 9

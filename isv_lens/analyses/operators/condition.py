@@ -47,7 +47,7 @@ def fit_condition(
             which are kept for validation.
         others: the same. By default, 96 built-in prompts on unrelated subjects.
         layers: to choose among; by default the first half, since each prompt is run twice up to the chosen one.
-        setting: how a concept's questions are shown.
+        setting: under `"choice"`, a concept's questions meet it both with lettered options and without.
     """
     lm = ModelAdapter.of(model)
     stream, chat = lm.grid("resid"), Chat(lm, template_args)
@@ -110,7 +110,9 @@ def best_threshold(scores: Float[np.ndarray, " n"], positive: Bool[np.ndarray, "
 def _split(source: Any, setting: Setting, seed: int) -> Sequence[Sequence[Prompt]]:
     """Train and validation."""
     if isinstance(source, Concept):
-        return [questions(rows, setting) for rows in (source.train, source.validation)]
+        # Text is checked for damage on open-ended questions. A probe that had learned the letters would leave those be.
+        splits = source.train, source.validation
+        return [list(dict.fromkeys(questions(rows, setting) + questions(rows, "open-ended"))) for rows in splits]
     rows = [Row(prompt) for prompt in dict.fromkeys(as_prompts(source))]
     if (n := len({row.stem for row in rows})) < _LEAST:
         raise DataError(f"A condition needs {_LEAST} distinct prompts on each side; got {n}. Give a file as a Path.")
