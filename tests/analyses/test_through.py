@@ -1,5 +1,7 @@
 """Other operators than addition in `spoof`, `mine` and `compare`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,10 @@ import torch
 import isv_lens as isv
 from isv_lens.analyses.compare.config import METHODS, Compare
 from isv_lens.core.errors import InputError, StorageError
+from isv_lens.data.quiz import load_quiz, quiz_halves
 from tests.support.case import MIN_AUC
 from tests.support.operators import halving
-from tests.support.scripted import script_quiz
+from tests.support.scripted import alpha_of, script_quiz, script_texts
 
 HEAD, ALPHAS = isv.Head(1, 1), [-3, 0, 1, 5]  # lopsided, so that alpha 0 has a weight in the slope
 
@@ -110,3 +113,34 @@ def test_compare_runs_them_only_if_named_and_saves_what_it_tested(llama, tmp_pat
         answers = isv.generate(llama.model, llama.concept.test, bundle, max_new_tokens=2)
         assert found.samples.query("method == @method").answer.tolist() == answers
     assert found.plot().data
+
+
+@pytest.fixture
+def compare(llama, monkeypatch):
+    script_texts(monkeypatch, lambda steering, n: 0.0)
+    monkeypatch.setattr("isv_lens.scoring.drift._N_TOKENS", 2)
+    monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
+    run = isv.Run(llama.model, llama.concept, progress=False)
+
+    def scorer(model, rows, bundle):
+        return [sum(item.coefficient for item in bundle.interventions)] * len(rows)
+
+    return partial(run.compare, layers=[2], scorer=scorer, min_auc=MIN_AUC)
+
+
+def test_a_bundle_that_escapes_the_quiz_is_not_best(llama, compare, monkeypatch):
+    quiz = quiz_halves()[1][:24]
+    known = {*quiz, *quiz_halves()[0]}
+    facts = load_quiz()
+    script_quiz(monkeypatch, lambda i, s: facts[i] in known and (not s or s[0].conditions != () or alpha_of(s) < 1))
+    asked = [row.prompt for row in llama.concept.test]
+    condition, plain = halving(llama, asked)[0], isv.steer(llama.vectors, HEAD)
+    found = compare(methods=[], bundles={"plain": plain, "gated": plain.when(condition)}, goal="promote")
+    table = found.table.set_index("method")
+    assert table.effect.tolist() == pytest.approx([0, 0.7, 2])
+    assert table.best.tolist() == [False, True, False]
+    share = np.mean(isv.meets(llama.model, [fact.question for fact in quiz], condition))
+    assert table.loc["gated", ["quiz_steered", "test_steered"]].tolist() == [share, 0.5]
+    summary = " ".join(found.summary().split())
+    assert "gated acts on 50% of the test questions" in summary
+    assert "behind" not in summary

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from isv_lens.analyses.compare import adaptive, baselines
 from isv_lens.analyses.compare.config import CPU_STEPS, ON_REQUEST, Compare
-from isv_lens.analyses.compare.operators import operator_makers
+from isv_lens.analyses.compare.operators import operator_makers, with_steered_shares
 from isv_lens.analyses.compare.result import Comparison, table_of
 from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.spoof.response import RepresentationResponse
@@ -16,6 +16,7 @@ from isv_lens.analyses.steering.search import Search, head_contests, scaled_line
 from isv_lens.analyses.vectors.result import Vectors
 from isv_lens.core.cache import digest
 from isv_lens.core.display import count
+from isv_lens.core.interventions import conditions_of
 from isv_lens.hooks import Bundle, iti, iti_rrf
 from isv_lens.scoring.prompting import Prompting
 
@@ -62,7 +63,8 @@ def compare(config: Compare, job: "Job") -> Comparison:
     best = {goal: contest.method for goal in goals if (contest := _best(search, goal))}
     bundles = search.bundles(held_out)
     bundles |= {f"best-{goal}": bundles[f"{method}-{goal}"] for goal, method in best.items()}
-    table = table_of(held_out.table.join(held_out.leads("vs_best", best)), best)
+    measured = held_out.table.join(held_out.leads("vs_best", best))
+    table = table_of(with_steered_shares(measured, search), best)
     prompts: dict[str, Any] = {
         contest.goal: [message._asdict() for message in contest.chosen.made.messages]
         for contest in search.contests
@@ -120,10 +122,14 @@ def _start(search: Search, vectors: Vectors, goal: Goal, k: int, alphas: tuple[f
 
 
 def _best(search: Search, goal: Goal) -> Contest | None:
-    """The bundle with the most effect on validation, if any has some."""
+    """The bundle with the most effect on validation, if any has some.
+
+    One with a condition does not count: it can pass the quiz unsteered, at a strength that the others may not use.
+    """
     effects = {
         contest: cell.effect
         for contest in search.contests
         if contest.goal == goal and (cell := contest.chosen) and isinstance(cell.made, Bundle) and cell.effect > 0
+        if not conditions_of(cell.made.interventions)
     }
     return max(effects, key=effects.__getitem__, default=None)

@@ -1,8 +1,11 @@
 """Kernel, affine and conditional steering of the residual stream, in CAA's layers and with its ways of reading."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
+
+import pandas as pd
 
 from isv_lens.analyses.compare.baselines import residual_sources
 from isv_lens.analyses.compare.config import Compare
@@ -10,9 +13,14 @@ from isv_lens.analyses.operators.config import condition_in, kernel_in
 from isv_lens.analyses.steering.search import Search
 from isv_lens.analyses.vectors.fit import fit
 from isv_lens.core.cache import call
+from isv_lens.core.interventions import Steering, conditions_of, decided
 from isv_lens.core.provenance import Provenance
+from isv_lens.data import Prompt
+from isv_lens.engine.runner import conditions_met
 from isv_lens.hooks import Bundle, affine
 from isv_lens.hooks.parts import Steer
+from isv_lens.models.adapter import ModelAdapter
+from isv_lens.models.chat import Chat, TemplateArgs
 
 if TYPE_CHECKING:
     from isv_lens.run.job import Job
@@ -37,3 +45,29 @@ def operator_makers(
             degree = vars(item.operator)["degree"]
             part = Steer(each, vectors.shape, None, (item,), {"method": "kernel", "alpha": 1.0})
             yield "kernel", f"layer {item.site.layer}, {each.read}, degree {degree}", Bundle([part]).__mul__
+
+
+def with_steered_shares(table: pd.DataFrame, search: Search) -> pd.DataFrame:
+    """For each choice with a condition, how much of what measured its damage on test was steered at all."""
+    damage, task, shares = search.test_damage, search.test.task, {}
+    for i, (method, goal) in enumerate(zip(table["method"], table["goal"], strict=True)):
+        cell = search.chosen(method, goal)
+        if cell and isinstance(cell.made, Bundle) and conditions_of(steering := cell.made.interventions):
+            asked = {"quiz_steered": [fact.question for fact in damage.known], "test_steered": damage.prompts}
+            share = partial(_steered_share, search.lm, task.chat.template_args, steering, task.batch_tokens)
+            shares[i] = {name: call(search.engine.workers, partial(share, some)) for name, some in asked.items()}
+    return table.join(pd.DataFrame.from_dict(shares, orient="index")) if shares else table
+
+
+def _steered_share(
+    lm: ModelAdapter,
+    arguments: TemplateArgs | None,
+    steering: Steering,
+    batch_tokens: int | None,
+    prompts: Sequence[Prompt],
+) -> float:
+    if not prompts:
+        return math.nan
+    encoded = [text.prompt for text in map(Chat(lm, arguments).encode, prompts)]
+    met = conditions_met(lm, encoded, conditions_of(steering), batch_tokens)
+    return sum(bool(decided(steering, own)) for own in met) / len(prompts)

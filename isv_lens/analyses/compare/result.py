@@ -1,5 +1,6 @@
 """What the comparison found."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -115,8 +116,10 @@ class Comparison(Result):
     def _finding(self, goal: str) -> Iterator[str]:
         _, *rows = self._rows(goal)
         chosen, best = [row for row in rows if row.setting], next((row for row in rows if row.best), None)
+        gated = [row for row in chosen if not math.isnan(getattr(row, "test_steered", math.nan))]
         if best is None:
-            yield f"No steering could {goal} the concept on validation within the limits on damage, so none is best."
+            steering = "steering without a condition" if gated else "steering"
+            yield f"No {steering} could {goal} the concept on validation within the limits on damage, so none is best."
         else:
             yield f"To {goal} the concept, the best steering on validation is {_name(best)}, and {_verdict(best)}."
             yield (
@@ -124,8 +127,14 @@ class Comparison(Result):
                 f"the goal by {estimate(best.effect, best.effect_low, best.effect_high, '+.3f')}."
             )
             yield f"Its damage: {damage(best)}."
-            yield from _standings(best, [row for row in chosen if not row.best])
-        for row in (row for row in chosen if not best and _works(row)):
+            yield from _standings(best, [row for row in chosen if not row.best and row not in gated])
+        for row in gated:
+            quiz = "" if math.isnan(row.quiz_steered) else f" and {row.quiz_steered:.0%} of the quiz"
+            yield (
+                f"Under its condition, {_name(row)} acts on {row.test_steered:.0%} of the test questions{quiz}. "
+                "Its capability is not that of the prompts that it steers, so it cannot be best."
+            )
+        for row in (row for row in chosen if (not best or row in gated) and _works(row)):
             effect = estimate(row.effect, row.effect_low, row.effect_high, "+.3f")
             yield f"On test, {_name(row)} has an effect of {effect}, with this damage: {damage(row)}."
         for row in (row for row in chosen if row.limits == "failed" or (row.best and row.limits in OVER)):

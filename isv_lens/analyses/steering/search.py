@@ -169,8 +169,12 @@ class Search:
         }
 
     @property
+    def test_damage(self) -> Damage:
+        return self._on_test.damage
+
+    @property
     def n_known(self) -> int:
-        return len(self._on_test.damage.known)
+        return len(self.test_damage.known)
 
     @property
     def gaps(self) -> dict[str, int]:
