@@ -180,7 +180,7 @@ class BatchRunner:
     ) -> list[tuple[frozenset[Condition], list[int], "BatchRunner"]]:
         """A runner for the texts that meet the same conditions, since only those can share a steered token."""
         if conditions not in self._by_conditions:
-            met = conditions_met(self.lm, [text.prompt for text in self.texts], conditions, self.budget)
+            met = conditions_met(self.lm, [text.asked for text in self.texts], conditions, self.budget)
             groups = {same: [i for i, each in enumerate(met) if each == same] for same in dict.fromkeys(met)}
             self._by_conditions[conditions] = [(same, own, self.part(own, None, 0)) for same, own in groups.items()]
         return self._by_conditions[conditions]

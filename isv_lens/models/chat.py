@@ -38,6 +38,17 @@ class Text(NamedTuple):
     def tokens(self) -> tuple[int, ...]:
         return self.prompt + self.answer
 
+    @property
+    def asked(self) -> tuple[int, ...]:
+        """The prompt as generation reads it: without that header, and with its last token whole."""
+        return self.prompt.asked if isinstance(self.prompt, _AnsweredPrompt) else self.prompt
+
+
+class _AnsweredPrompt(tuple[int, ...]):
+    """A prompt that its answer has changed. A third field of `Text` would change the keys of stored results."""
+
+    asked: tuple[int, ...]
+
 
 def with_defaults(template_args: TemplateArgs | None) -> dict[str, Any]:
     return {"enable_thinking": False, **(template_args or {})}
@@ -57,6 +68,7 @@ class _Frame(NamedTuple):
     asking: str  # the chat with its generation prompt
     header: str  # between that and the answer
     ids: tuple[int, ...]  # of `asking` and `header`, without a closing space, which goes with the next word
+    asked: tuple[int, ...]  # of `asking`
 
 
 @dataclass(frozen=True)
@@ -102,7 +114,7 @@ class Chat:
         # An answer with a thinking block may take the place of the header's empty one.
         head, header = (frame.head, frame.header) if finished.startswith(frame.head) else (frame.asking, "")
         body = finished[len(head) : len(finished) - len(frame.tail)]
-        prompt = frame.ids if header == frame.header else self._ids(frame.asking)
+        prompt = frame.ids if header == frame.header else frame.asked
         ids = self._ids(frame.asking + header + body)
         start = next((i for i, (a, b) in enumerate(zip(prompt, ids, strict=False)) if a != b), len(prompt))
         if not (body and ids[start:]) or finished != head + body + frame.tail:
@@ -110,7 +122,11 @@ class Chat:
                 f"The model's chat template drops the answer {_unmark(answer)[:40]!r}, or rewrites the prompt for it. "
                 "Remove any thinking block from the answer, and leave out blank answers."
             )
-        return Text(ids[:start], ids[start:])
+        if ids[:start] == frame.asked:
+            return Text(ids[:start], ids[start:])
+        changed = _AnsweredPrompt(ids[:start])
+        changed.asked = frame.asked
+        return Text(changed, ids[start:])
 
     def _frame(self, messages: Messages) -> _Frame:
         asking, head, tail = self._around_answer(messages)
@@ -131,7 +147,8 @@ class Chat:
                 "The chat template opens a <think> block, so the answer would land inside the model's "
                 "thinking. Turn thinking off with the template's own argument, or use its instruct model."
             )
-        return _Frame(head, tail, asking, header, self._ids((asking + header).rstrip(" ")))
+        asked, before = self._ids(asking), (asking + header).rstrip(" ")
+        return _Frame(head, tail, asking, header, asked if before == asking else self._ids(before), asked)
 
     def _around_answer(self, messages: Messages) -> tuple[str, str, str]:
         """The chat as it asks for an answer, and the finished chat before and after that answer."""

@@ -13,15 +13,17 @@ import isv_lens as isv
 from isv_lens.analyses.operators.condition import UNRELATED, best_threshold
 from isv_lens.core.cache import digest
 from isv_lens.core.errors import DataError, InputError, MismatchError
-from isv_lens.core.interventions import Intervention
+from isv_lens.core.interventions import Intervention, Readout
+from isv_lens.core.sites import Resid
 from isv_lens.data import as_prompts, questions, stem_of
 from isv_lens.data.quiz import load_quiz
 from isv_lens.engine import BatchRunner
 from isv_lens.models.adapter import ModelAdapter
-from isv_lens.models.chat import Chat
+from isv_lens.models.chat import Chat, Text
 from isv_lens.scoring import drift
 from tests.support.case import padded
 from tests.support.operators import CLOSE, GREEDY, halving
+from tests.support.templates import chat_for, make_tokenizer, template
 
 # They share all but their ends, so that a packed batch would share their steered tokens.
 ASKED = [
@@ -177,3 +179,19 @@ def test_a_condition_for_choices_is_also_met_by_the_open_questions(llama):
     condition = isv.fit_condition(llama.model, llama.concept, others, setting="choice")
     asked = [*llama.questions, *questions(llama.concept.validation, "choice")]
     assert isv.meets(llama.model, asked + others, condition) == [True] * 16 + [False] * 9
+
+
+@pytest.mark.parametrize("ending", [(": ", ": "), ("\n<eos>", "\n"), (" th", " th")])
+def test_likelihood_decides_on_the_prompt_that_generation_reads(llama, ending):
+    lm, chat = ModelAdapter.of(llama.model), chat_for(make_tokenizer("byte-level", template(*ending)))
+    prompts, texts = [chat.encode(q).prompt for q in ASKED], [chat.encode(q, "e end") for q in ASKED]
+    plain = [Text(tuple(text.prompt), text.answer) for text in texts]
+    assert (ascii(texts), digest(texts)) == (ascii(plain), digest(plain))
+    assert [text.asked for text in copy.deepcopy(texts)] == prompts != [text.prompt for text in texts]
+    states = BatchRunner(lm, list(map(Text, prompts))).read(Readout((Resid(1),)))[0, :, 0]
+    direction = states[0] - states[1]
+    condition = isv.Condition("half", lm.info, 1, direction, float((states @ direction).quantile(0.5)), 1.0)
+    bundle = isv.steer(llama.vectors, HEADS, 40)
+    steerings = [(), bundle.interventions, bundle.when(condition).interventions]
+    usual, steered, gated = BatchRunner(lm, texts).predict(steerings).log_prob
+    np.testing.assert_allclose(gated, np.where(condition.holds(states), steered, usual), **CLOSE)
