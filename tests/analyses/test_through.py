@@ -89,8 +89,9 @@ def test_a_run_keeps_an_operators_table_apart(llama, tmp_path):
     )
     with pytest.raises(StorageError, match='operator is "kernel" there'):
         run.spoof(operator="affine", alphas=[-1, 1], **options)
-    with pytest.raises(InputError, match="these spoof scores are of kernel"):
-        run.explain(**options)
+    explained = run.explain(held_out=4, paths=1, behaviour=False, **options)
+    assert explained.settings.alpha == pytest.approx(8.11, abs=0.01)  # and not that of the kernel's alphas
+    assert isv.Run.open(tmp_path).results["spoof"].settings.operator == "kernel"
     mined = run.mine(operator="affine", alphas=[-2, -1, 1, 2], race=False, min_effect=1, **options)
     assert mined.settings.operator == "affine"
 
@@ -144,3 +145,11 @@ def test_a_bundle_that_escapes_the_quiz_is_not_best(llama, compare, monkeypatch)
     summary = " ".join(found.summary().split())
     assert "gated acts on 50% of the test questions" in summary
     assert "behind" not in summary
+
+
+def test_no_bundles_scores_pass_as_those_of_adding_the_vectors(llama):
+    (head,) = llama.vectors.top(1)
+    for bundle, name in ((isv.affine(llama.vectors, head), "affine"), (isv.steer(llama.vectors, head), "add of a")):
+        scores = llama.response(alphas=[-1, 1], through=bundle).spoof_scores([head])
+        with pytest.raises(InputError, match=f"these spoof scores are of {name}"):
+            isv.iti_rrf(llama.vectors, scores, 1, 1)

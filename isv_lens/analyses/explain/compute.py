@@ -74,8 +74,6 @@ class Explainer:
             raise InputError(f"Expected a concept, as load_concept gives; got {type(concept).__name__}.")
         if scores is not None:
             scores.check_vectors(vectors)
-            if (operator := scores.settings.operator) != "add":
-                raise InputError(f"explain splits the slope of addition, and these spoof scores are of {operator}.")
         scored = scores.settings if scores is not None else None
         rows, held_out = concept.validation[: given.max_questions], first_rows(concept.test, given.held_out, "test")
         if scored and given.max_questions is None:

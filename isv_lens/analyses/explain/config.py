@@ -53,6 +53,8 @@ class Explain(ExplainOptions, OnHeads):
 
         check_readers(ModelAdapter.of(job.model))  # before any head is scored
         vectors, scores = self.fit(job), job.stored(SpoofScores)
+        if scores is not None and scores.settings.operator != "add":
+            scores = None
         options: dict[str, Any] = self.model_dump(include=set(ExplainOptions.model_fields))
         if scores is None:
             options["max_questions"] = len(self.validation(job))

@@ -38,7 +38,8 @@ class Through:
             + f" at {item.positions} positions" * (item.positions != "all")
             for item in self.items.values()
         )
-        return " and ".join(dict.fromkeys(names))
+        name = " and ".join(dict.fromkeys(names))
+        return "add of a given bundle" if name == "add" else name  # whose vectors may be any
 
     def only(self, sites: Iterable[Site]) -> "Through":
         if missing := [site for site in sites if site not in self.items]:

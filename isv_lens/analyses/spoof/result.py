@@ -88,8 +88,11 @@ class SpoofScores(Result):
         return tuple(response.head for response in self.responses)
 
     def check_vectors(self, vectors: Vectors) -> None:
+        """That these scores say what adding `vectors` does."""
         if vectors.digest != self.settings.vectors:
             raise MismatchError("These scores were measured with other vectors. Score the heads again with these.")
+        if (operator := self.settings.operator) != "add":
+            raise InputError(f"This needs the slopes of plain addition, and these spoof scores are of {operator}.")
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each head, the most inverted first."""
