@@ -81,3 +81,16 @@ def test_labelled_prompts_need_a_scorer_without_answers(case, labelled):
         isv.search_layers(case.model, labelled)
     with pytest.raises(InputError, match="negative indices"):
         isv.search_layers(case.model, labelled, positions=[0])
+
+
+@pytest.mark.parametrize(("ablated", "status"), [(0.01, "ablating does not lower"), (-0.5, "drifts")])
+def test_a_direction_that_fails_does_not_rule_out_a_weaker_one(case, labelled, monkeypatch, ablated, status):
+    mu = isv.fit_vectors(case.model, labelled, site="resid", read=-1).mu[0, 0]
+
+    def scorer(model, rows, bundle):
+        items = bundle.interventions
+        changes = (ablated, 0.9) if items and torch.equal(items[0].tensor, mu) else (-0.4, 0.08)
+        return [changes[len(items) == 1] if items else 0] * len(rows)
+
+    monkeypatch.setattr(Evaluator, "drifts", lambda self, steerings: [float(torch.equal(steerings[0][0].tensor, mu))])
+    assert isv.search_layers(case.model, labelled, scorer, layers=[0, 1]).grid.status.tolist() == [status, "chosen"]

@@ -29,7 +29,7 @@ from isv_lens.scoring.evaluator import Evaluator, first_rows
 from isv_lens.scoring.protocol import MAX_DEGRADED
 
 _DEPTH = 0.8  # later directions only push the answer's own tokens
-_SLIGHT = 0.1  # of the largest change in the grid. Most directions move a score a little, and in either way
+_SLIGHT = 0.1  # of the largest change among those that work. Most directions move a score a little, in either way
 Operators = dict[str, Steering]  # "ablated" and "added"
 
 
@@ -105,12 +105,14 @@ def _choose(
 ) -> int | None:
     """Fills in `drift` and `status`. Text is generated only for the best candidates, best first."""
     gains = grid[["ablated", "added"]] * [-1, 1]
-    works, signs_fit = ((gains > least).all(axis=1) for least in (_SLIGHT * gains.max().clip(lower=0), 0))
+    signs_fit = (gains > 0).all(axis=1)
+    works = signs_fit & (gains > _SLIGHT * gains[signs_fit].max()).all(axis=1)
     grid["drift"] = math.nan
     grid["status"] = np.select(
         [works, signs_fit, grid["added"] > 0], ["weaker", "slight", "ablating does not lower"], "adding does not raise"
     )
-    for i in grid[works].sort_values("ablated", kind="stable").index:
+    # Slight ones come last, and are not dropped: those that outdo them may all fail.
+    for i in grid.assign(slight=~works)[signs_fit].sort_values(["slight", "ablated"]).index:
         (drift,) = evaluators["ablated"].drifts([operators[i]["ablated"]])
         reports = (evaluator.texts([operators[i][name]])[0] for name, evaluator in evaluators.items())
         degraded = drift <= max_drift and any(report["excess"] > MAX_DEGRADED for report in reports)
