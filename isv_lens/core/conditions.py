@@ -1,6 +1,6 @@
 """A test of a prompt, which decides whether its row is steered (CAST; Lee et al. 2024)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Condition:
     direction: Float[Tensor, " d_model"]
     threshold: float
     accuracy: float  # on validation, as the mean over both sides
+    template_args: dict[str, Any] = field(default_factory=dict)  # they change how a prompt ends, which is what it reads
 
     def holds(self, z: Float[Tensor, "prompt d_model"]) -> Bool[Tensor, " prompt"]:
         """<z, direction> > threshold, where z is the unsteered stream after `layer` at a prompt's last token."""
@@ -50,7 +51,7 @@ class Condition:
     @classmethod
     def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "Condition":
         model, direction = ModelInfo(**record["model"]), torch.tensor(arrays[record["direction"]])
-        return cls(record["name"], model, record["layer"], direction, record["threshold"], record["accuracy"])
+        return cls(**record | {"model": model, "direction": direction})
 
     def __repr__(self) -> str:
         return f"Condition({self.name}: after layer {self.layer}, {self.accuracy:.0%} right on validation)"

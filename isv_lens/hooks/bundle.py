@@ -16,8 +16,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from isv_lens.core import storage
+from isv_lens.core.cache import digest
 from isv_lens.core.conditions import Condition
-from isv_lens.core.errors import InputError
+from isv_lens.core.errors import InputError, MismatchError
 from isv_lens.core.interventions import Intervention, conditions_of, padded, stack_edits
 from isv_lens.core.notebook import card
 from isv_lens.core.operators import Operator
@@ -25,6 +26,7 @@ from isv_lens.core.provenance import ModelInfo, Provenance
 from isv_lens.core.sites import SITES, Shape
 from isv_lens.hooks.parts import Hook, Part, Recorder, Steer
 from isv_lens.models.adapter import Model, ModelAdapter
+from isv_lens.models.chat import with_defaults
 from isv_lens.models.loading import is_hugging_face
 from isv_lens.models.watching import Watch
 
@@ -99,6 +101,12 @@ class Bundle(Sequence[Hook]):
             raise InputError(f"when takes a condition, as fit_condition gives; got {type(condition).__name__}.")
 
         def gated(part: Steer) -> Steer:
+            ours, its = (with_defaults(each.template_args) for each in (part.provenance, condition))
+            if digest(ours) != digest(its):
+                raise MismatchError(
+                    f"The vectors were fitted with template_args={ours}, and the condition with {its}. "
+                    "Give fit_condition the vectors' template_args."
+                )
             items = tuple(replace(item, conditions=(*item.conditions, condition)) for item in part.interventions)
             # What was measured without the condition no longer holds.
             settings = {name: value for name, value in part.settings.items() if name != "effect"}

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -195,3 +196,13 @@ def test_likelihood_decides_on_the_prompt_that_generation_reads(llama, ending):
     steerings = [(), bundle.interventions, bundle.when(condition).interventions]
     usual, steered, gated = BatchRunner(lm, texts).predict(steerings).log_prob
     np.testing.assert_allclose(gated, np.where(condition.holds(states), steered, usual), **CLOSE)
+
+
+def test_a_condition_keeps_its_template_arguments(cases, tmp_path):
+    case, on, others = cases("qwen3"), {"enable_thinking": True}, [f"{n} + {n} = ?" for n in range(9)]
+    fitted = isv.fit_condition(case.model, case.concept, others, template_args=on)
+    condition = isv.Condition.load(fitted.save(tmp_path / "condition"))
+    meets = partial(isv.meets, case.model, [*case.questions, *others], condition)
+    assert meets() == meets(template_args=on) != meets(template_args={})
+    with pytest.raises(MismatchError, match="the vectors' template_args"):
+        isv.steer(case.vectors, HEADS).when(condition)

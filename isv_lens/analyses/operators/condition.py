@@ -72,7 +72,8 @@ def fit_condition(
         direction = logistic_direction(train_yes[:, i], train_no[:, i])
         scores = validation[:, i] @ (direction := direction / np.linalg.norm(direction))
         accuracy, threshold = best_threshold(scores, meets)
-        condition = Condition(name, lm.info, sites[i].layer, torch.tensor(direction).float(), threshold, accuracy)
+        probe = sites[i].layer, torch.tensor(direction).float(), threshold
+        condition = Condition(name, lm.info, *probe, accuracy, dict(template_args or {}))
         return accuracy, float(stats.d_prime(scores, meets)), condition
 
     return max(map(fitted, range(len(sites))), key=lambda candidate: candidate[:2])[2]
@@ -87,10 +88,14 @@ def meets(
     transfer: bool = False,
     batch_tokens: int | None = None,
 ) -> list[bool]:
-    """Whether each prompt meets a condition, and so would be steered. Prompts are as `generate` takes them."""
+    """Whether each prompt meets a condition, and so would be steered. Prompts are as `generate` takes them.
+
+    Args:
+        template_args: by default those that the condition was fitted with.
+    """
     lm = ModelAdapter.of(model)
     lm.check_condition(condition, transfer)
-    chat = Chat(lm, template_args)
+    chat = Chat(lm, condition.template_args if template_args is None else template_args)
     encoded = [chat.encode(prompt).prompt for prompt in as_prompts(prompts)]
     return [bool(met) for met in conditions_met(lm, encoded, [condition], batch_tokens)] if encoded else []
 
