@@ -48,13 +48,19 @@ def coordinates_of(rows: Sequence[Valued], order: Sequence[Any] | None) -> dict[
     for name in names if order is None else ():
         if re.fullmatch(r"[-+]?\d[\d.]*[,\s][\d.,\s]+", name):  # as a name, it would lose its place among numbers
             raise DataError(f"Write the value {name!r} with a decimal point and no separators, or give an order.")
-        with suppress(ValueError):
-            numbers[name] = float(name)
+        if (number := as_number(name)) is not None:
+            numbers[name] = number
     if not numbers:
         return {name: float(i) for i, name in enumerate(names)}
     if len({number for number in numbers.values() if math.isfinite(number)}) < len(names):
         raise DataError(f"Some values are numbers, but not all are distinct numbers: {', '.join(names):.200}.")
     return dict(sorted(numbers.items(), key=lambda pair: pair[1]))
+
+
+def as_number(name: str) -> float | None:
+    with suppress(ValueError):
+        return float(name)
+    return None
 
 
 def value_name(value: Any) -> str:

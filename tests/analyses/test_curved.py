@@ -214,3 +214,13 @@ def test_misuse_gets_a_clear_error(llama, vectors, manifold):
         isv.fit_kernel(llama.model, vectors, llama.concept, 1, degrees=[0])
     with pytest.raises(MismatchError, match="rows that the vectors were fitted on"):
         isv.fit_kernel(llama.model, vectors, replace(llama.concept, train=llama.concept.test, test=()), 1)
+
+
+def test_a_number_that_is_not_its_own_coordinate_is_refused(llama):
+    curve = isv.fit_manifold(llama.model, [{"text": f"Month {n}:", "value": n} for n in (1, 2, 3)], 1, order=[1, 2, 3])
+    for steer in (partial(curve.to, 2), partial(curve.path, "1", 2)):
+        with pytest.raises(InputError, match="could be a value or a coordinate"):
+            steer()
+    (item,) = curve.to("2").interventions
+    np.testing.assert_allclose(item.tensor, curve.mean + curve.basis @ curve.centroids[1], **CLOSE)
+    assert curve.plot().data

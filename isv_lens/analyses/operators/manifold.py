@@ -19,7 +19,7 @@ from isv_lens.core.operators import Subspace
 from isv_lens.core.provenance import Provenance
 from isv_lens.core.result import Result
 from isv_lens.core.sites import Kind, Shape, SiteLike
-from isv_lens.data.values import Valued, coordinates_of, load_values
+from isv_lens.data.values import Valued, as_number, coordinates_of, load_values
 from isv_lens.engine import BatchRunner
 from isv_lens.engine.contrasts import n_common
 from isv_lens.hooks import Bundle
@@ -52,12 +52,14 @@ class Manifold(Result):
 
     def to(self, value: Value, alpha: float = 1.0, *, positions: Positions = "last") -> Bundle:
         """Steer to a value, or to a coordinate between values. `alpha` is the share of the way that is gone."""
+        self._refuse_ambiguous(value)
         return self._bundle(self.curve(self.coordinate(value)), alpha, positions)
 
     def path(
         self, start: Value, end: Value, steps: int = 9, *, straight: bool = False, positions: Positions = "last"
     ) -> list[Bundle]:
         """A bundle for each of `steps` points along the curve, or on the straight line in the same subspace."""
+        self._refuse_ambiguous(start, end)
         return [self._bundle(point, 1.0, positions) for point in self.points(start, end, steps, straight)]
 
     def trace(
@@ -135,6 +137,15 @@ class Manifold(Result):
     @property
     def _shape(self) -> Shape:
         return Shape.from_json(self.grid)
+
+    def _refuse_ambiguous(self, *values: Value) -> None:
+        numbers = [value for value in values if not isinstance(value, str)]
+        for name, place in self.coordinates.items() if numbers else ():
+            if (number := as_number(name)) is not None and number != place:
+                raise InputError(
+                    f"{numbers[0]} could be a value or a coordinate, since the value {name!r} lies at {place:g}. "
+                    "Give the value as a string, or fit without `order`."
+                )
 
     def _bundle(self, point: Float[np.ndarray, " component"], alpha: float, positions: Positions) -> Bundle:
         vector = torch.tensor(self.mean + self.basis @ point, dtype=torch.float32)
