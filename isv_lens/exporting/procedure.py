@@ -97,8 +97,8 @@ def export(
     trial = Trial.of(lm, bundle, further)
     with _draft_of(path) as draft:
         check, cautions = _WRITERS[format](draft, content, lm, bundle, trial)
-        if conditions_of(bundle.interventions):
-            check = _check_as_if_met(lm, bundle, trial)
+        if conditions_of(bundle.interventions):  # parts that exclude each other may cancel once all are let through
+            check = max(check, _check_as_if_met(lm, bundle, trial), key=lambda each: each.effect)
         if not check.conclusive:
             cautions.append(
                 f"This steering is so weak that rounding in {check.dtype} hides it, and the check could not tell "

@@ -22,6 +22,7 @@ import torch
 from safetensors.torch import load_file
 
 HERE = Path(__file__).resolve().parent
+_KEPT = f"decisions of {HERE}"  # on a KV cache, so that they follow it into later passes and into copies
 _steered: WeakSet[Any] = WeakSet()
 # A chat template that asks for the time gets the day that it got when the vectors were fitted.
 _DAY = {code: date(2024, 7, 26).strftime(f"%{code}") for code in "aAbBcdeFHIjmMpSTuUwWxXyYzZ"} | {"-d": "26", "-m": "7"}
@@ -49,20 +50,25 @@ def apply(model: Any, scale: float = 1.0, prompt_mask: torch.Tensor | None = Non
     conditions, met, deciding = settings["conditions"], dict[int, torch.Tensor](), [False]
 
     def begin_pass(decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        # By what it does, since the argument's name differs between versions of transformers.
-        caches = [value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length")]
+        caches = _caches(*args, *kwargs.values())
         cached[0] = int(caches[0].get_seq_length()) if caches else 0
         ids = kwargs.get("position_ids")
         if ids is not None and ids.max() >= cached[0] + ids.shape[-1]:
             raise ValueError("This pass continues a text, but has no cache that tells how much of it came before.")
-        if conditions and not cached[0]:  # new prompts: read them unsteered, as far as the conditions need
-            met.clear()
+        met.clear()
+        if cached[0]:
+            met.update(getattr(caches[0], _KEPT, {}))
+        elif conditions:  # new prompts: read them unsteered, as far as the conditions need
             deciding[0] = True
             try:
                 with torch.no_grad(), suppress(_Decided):
                     decoder.forward(*map(_uncached, args), **{name: _uncached(v) for name, v in kwargs.items()})
             finally:
                 deciding[0] = False
+
+    def end_pass(decoder: Any, args: Any, kwargs: dict[str, Any], out: Any) -> None:
+        for cache in _caches(*args, *kwargs.values(), *(out.values() if isinstance(out, dict) else out)):
+            setattr(cache, _KEPT, dict(met))
 
     def decide(i: int, x: torch.Tensor) -> torch.Tensor:
         if deciding[0] and prompt_mask is not None:
@@ -102,6 +108,8 @@ def apply(model: Any, scale: float = 1.0, prompt_mask: torch.Tensor | None = Non
     with ExitStack() as stack:
         if prompt_mask is not None:
             stack.enter_context(_decoder(model).register_forward_pre_hook(begin_pass, with_kwargs=True))
+        if conditions:
+            stack.enter_context(_decoder(model).register_forward_hook(end_pass, with_kwargs=True))
         for i, condition in enumerate(conditions):
             stack.enter_context(hook(blocks[condition["layer"]], "output", partial(decide, i)))
         for entry in settings["edits"]:  # hooks on one module run in this order
@@ -158,8 +166,13 @@ class _Decided(Exception):
     """Ends a pass that only reads the prompts."""
 
 
+def _caches(*values: Any) -> list[Any]:
+    """By what they do, since the argument's name differs between versions of transformers."""
+    return [value for value in values if hasattr(value, "get_seq_length")]
+
+
 def _uncached(value: Any) -> Any:
-    return None if hasattr(value, "get_seq_length") else value
+    return None if _caches(value) else value
 
 
 def _decoder(model: Any) -> torch.nn.Module:

@@ -7,7 +7,7 @@ import isv_lens as isv
 from isv_lens.core.errors import InputError
 from tests.exporting.support import HEADS, script
 from tests.support.case import padded
-from tests.support.operators import GREEDY, halving
+from tests.support.operators import CLOSE, GREEDY, halving
 
 pytestmark = pytest.mark.usefixtures("unmeasured")
 
@@ -49,3 +49,26 @@ def test_the_check_is_conclusive_whether_or_not_its_prompt_meets_the_condition(l
         assert f"only for prompts that meet `{each.name}`" in (exported.path / "README.md").read_text()
     with pytest.raises(ValueError, match="pass prompt_mask"), torch.no_grad():
         script(exported).apply(llama.plain.model)
+
+
+def test_the_check_is_conclusive_where_the_two_branches_are_opposite(llama, tmp_path):
+    condition, bundle = halving(llama, llama.questions)[0], isv.steer(llama.vectors, HEADS, 6)
+    exported = isv.export(llama.model, bundle.when(condition) - bundle.when(~condition), tmp_path / "hooks")
+    assert (exported.check.conclusive, exported.cautions) == (True, ())
+
+
+def test_the_scripts_decisions_follow_their_cache(llama, tmp_path):
+    plain, asked = llama.plain, [f"Is it {n}?" for n in range(2)]
+    (condition, met), prompts = halving(llama, asked), [plain.ids(question) for question in asked]
+    exported = isv.export(llama.model, isv.steer(llama.vectors, HEADS, 40).when(condition), tmp_path / "hooks")
+    expected = [
+        plain.run([*ids, 7], llama.offsets(HEADS, 40 * yes))[1][-1] for ids, yes in zip(prompts, met, strict=True)
+    ]
+    with torch.no_grad():
+        unseen = plain.model(torch.tensor(prompts[:1]), use_cache=True).past_key_values
+        with script(exported).apply(plain.model, prompt_mask=torch.ones(1, len(prompts[0]))):
+            caches = [plain.model(torch.tensor([ids]), use_cache=True).past_key_values for ids in prompts]
+            found = [plain.model(torch.tensor([[7]]), past_key_values=cache).logits[0, -1] for cache in caches]
+            with pytest.raises(ValueError, match="did not see the prompts"):
+                plain.model(torch.tensor([[7]]), past_key_values=unseen)
+    torch.testing.assert_close(found, expected, **CLOSE)
