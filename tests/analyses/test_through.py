@@ -153,3 +153,11 @@ def test_no_bundles_scores_pass_as_those_of_adding_the_vectors(llama):
         scores = llama.response(alphas=[-1, 1], through=bundle).spoof_scores([head])
         with pytest.raises(InputError, match=f"these spoof scores are of {name}"):
             isv.iti_rrf(llama.vectors, scores, 1, 1)
+
+
+def test_affine_steering_is_searched_from_between_the_two_sides(compare, monkeypatch):
+    script_quiz(monkeypatch, lambda i, steering: not steering or abs(alpha_of(steering) - 0.5) < 0.3)
+    found = compare(methods=["affine"])
+    rows = found.table.query("method == 'affine'")
+    assert (rows.alpha.tolist(), rows.flipped.tolist()) == ([0.75, 0.25], [0, 0])
+    assert alpha_of(found.bundles["affine-suppress"].interventions) == 0.25

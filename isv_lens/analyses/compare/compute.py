@@ -107,7 +107,8 @@ def _contests(config: Compare, job: "Job", search: Search, vectors: Vectors) -> 
             **{name: baselines.bundle_lines(goal, bundle) for name, bundle in config.given_bundles.items()},
         }
         for method, setting, maker in requested:
-            lines.setdefault(method, []).append(Line(goal, setting, towards(goal, CPU_ALPHAS), maker))
+            neutral = 0.5 if method == "affine" else 0  # halfway between the two sides' means
+            lines.setdefault(method, []).append(Line(goal, setting, towards(goal, CPU_ALPHAS), maker, neutral))
         if "prompt" in methods:
             lines["prompt"] = baselines.prompt_lines(search, goal, config.describe, config.opposite)
         contests += [Contest(name, goal, lines[name]) for name in (*methods, *config.given_bundles) if name in lines]

@@ -31,6 +31,7 @@ class Cell:
     capability: float = math.nan
     added_degraded: float = math.nan
     effects: Float[np.ndarray, " row"] = field(default_factory=lambda: np.empty(0))
+    neutral: float = 0  # the alpha that leans neither way
 
     @property
     def treatment(self) -> Treatment:
@@ -52,14 +53,16 @@ class Cell:
 class Line:
     goal: Goal
     setting: str
-    alphas: Sequence[float]  # of growing size, with their sign
+    alphas: Sequence[float]  # of growing size, with their sign, and counted from `neutral`
     make: Callable[[float], Bundle | Prompting]
+    neutral: float = 0
     tried: dict[int, Cell] = field(default_factory=dict)
     at: int = 0  # the strength that the race has come to
 
     def __getitem__(self, i: int) -> Cell:
         if i not in self.tried:
-            self.tried[i] = Cell(self.goal, self.setting, self.alphas[i], self.make(self.alphas[i]))
+            alpha = self.neutral + self.alphas[i]
+            self.tried[i] = Cell(self.goal, self.setting, alpha, self.make(alpha), neutral=self.neutral)
         return self.tried[i]
 
     def __len__(self) -> int:

@@ -85,6 +85,7 @@ class HeldOut:
         (method, goal, cell, _), known = entry, values[np.isfinite(values)]
         score, low, high = stats.mean_interval(values, self._stems)
         steering = () if isinstance(entry.treatments[0], Prompting) else entry.treatments[0]
+        neutral = cell.neutral if cell else 0
         return {
             "method": method,
             "goal": goal,
@@ -96,7 +97,7 @@ class HeldOut:
             "ci_high": high,
             "degraded": math.nan,
             "setting": cell.setting if cell else "",
-            "flipped": sum(item.coefficient * SIGNS[goal] < 0 for item in steering),
+            "flipped": sum((item.coefficient - neutral) * SIGNS[goal] < 0 for item in steering),
             "missing": len(values) - len(known),
         }
 

@@ -110,7 +110,7 @@ def _prefer_weaker(limits: Limits, lines: Sequence[Line]) -> None:
 
 def _half(line: Line) -> int:
     sizes = np.abs(line.alphas[: max(line.at, 1)])
-    return int(np.abs(np.log(2 * sizes / abs(line.cell.alpha))).argmin())
+    return int(np.abs(np.log(2 * sizes / abs(line.alphas[line.at]))).argmin())
 
 
 def _is_better(weaker: Cell, stronger: Cell) -> bool:
