@@ -9,6 +9,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self, dataclass_transform
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from isv_lens.core.errors import InputError, first_line
 Tokens = Float[Tensor, "token width"]
 Vector = Float[Tensor, " width"]
 _REGISTERED: dict[str, type["Operator"]] = {}
+# Beside the operators and not in them, so that none takes a device's arrays along to a worker.
+_COPIES: WeakKeyDictionary["Operator", dict[torch.device, Any]] = WeakKeyDictionary()
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -137,6 +140,13 @@ class Curved(Operator):
     """An operator whose equation is the function of its name in `curves.py`, which an export can carry."""
 
     scales = True
+
+    def to(self, device: torch.device) -> Self:
+        """Once for each device, and not for each token: a kernel holds megabytes."""
+        if device not in (copies := _COPIES.setdefault(self, {})):
+            with torch.inference_mode(False):  # a later pass may need gradients
+                copies[device] = super().to(device)
+        return copies[device]
 
     def apply(self, z: Tokens, vector: Vector, strength: float) -> Tokens:
         return getattr(curves, self.name)(z, vector, strength, **self._fields())

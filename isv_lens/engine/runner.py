@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from isv_lens.core.cache import digest
 from isv_lens.core.conditions import Condition
 from isv_lens.core.interventions import Readout, Steering, conditions_of, decided
 from isv_lens.core.sites import Input, Kind, Resid
@@ -58,7 +59,7 @@ class BatchRunner:
     ) -> None:
         self.lm, self.texts, self._marks, self._fill = lm, texts, marks, fill
         self.budget, self._start = token_budget(lm, batch_tokens, gradients), start
-        self._by_conditions: dict[tuple[Condition, ...], list[tuple[frozenset[Condition], list[int], BatchRunner]]] = {}
+        self._by_conditions: dict[str, list[tuple[tuple[bool, ...], list[int], BatchRunner]]] = {}
         self._kinds: set[Kind | Input] = {"head"}
         self._all, regime = [*texts, *beside], Rotary.of(lm).regime
         self._regimes = [[regime(len(text.tokens)) for text in self._all[i :: len(texts)]] for i in range(len(texts))]
@@ -179,11 +180,12 @@ class BatchRunner:
         self, conditions: tuple[Condition, ...]
     ) -> list[tuple[frozenset[Condition], list[int], "BatchRunner"]]:
         """A runner for the texts that meet the same conditions, since only those can share a steered token."""
-        if conditions not in self._by_conditions:
-            met = conditions_met(self.lm, [text.asked for text in self.texts], conditions, self.budget)
+        if (key := digest(conditions)) not in self._by_conditions:  # a worker gets new objects with each unit
+            held = conditions_met(self.lm, [text.asked for text in self.texts], conditions, self.budget)
+            met = [tuple(condition in own for condition in conditions) for own in held]
             groups = {same: [i for i, each in enumerate(met) if each == same] for same in dict.fromkeys(met)}
-            self._by_conditions[conditions] = [(same, own, self.part(own, None, 0)) for same, own in groups.items()]
-        return self._by_conditions[conditions]
+            self._by_conditions[key] = [(same, own, self.part(own, None, 0)) for same, own in groups.items()]
+        return [(frozenset(compress(conditions, same)), own, part) for same, own, part in self._by_conditions[key]]
 
     def each[T](self, layer: int, work: Callable[[Pass], T]) -> Iterator[tuple[list[int], T]]:
         """`work` on every batch from `layer` on. Out of memory, the batches still to come are halved."""

@@ -224,3 +224,9 @@ def test_a_number_that_is_not_its_own_coordinate_is_refused(llama):
     (item,) = curve.to("2").interventions
     np.testing.assert_allclose(item.tensor, curve.mean + curve.basis @ curve.centroids[1], **CLOSE)
     assert curve.plot().data
+
+
+def test_a_kernel_goes_to_a_device_once():
+    kernel, device = kernel_pca((torch.eye(3), -torch.eye(3)), 2, 2), torch.device("meta")
+    assert kernel.to(device) is kernel.to(device)
+    assert (kernel.to(device).decoder.device, kernel.decoder.device.type) == (device, "cpu")

@@ -206,3 +206,11 @@ def test_a_condition_keeps_its_template_arguments(cases, tmp_path):
     assert meets() == meets(template_args=on) != meets(template_args={})
     with pytest.raises(MismatchError, match="the vectors' template_args"):
         isv.steer(case.vectors, HEADS).when(condition)
+
+
+def test_a_copy_of_a_condition_is_not_decided_again(llama, gate):
+    lm, steering = ModelAdapter.of(llama.model), isv.steer(llama.vectors, HEADS, 40).when(gate[0]).interventions
+    runner = BatchRunner(lm, [Chat(lm).encode(question, "No") for question in ASKED])
+    first, second = (runner.predict([copy.deepcopy(steering)]).log_prob for _ in range(2))
+    np.testing.assert_allclose(first, second, **CLOSE)
+    assert len(runner._by_conditions) == 1
