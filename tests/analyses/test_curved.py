@@ -230,3 +230,13 @@ def test_a_kernel_goes_to_a_device_once():
     kernel, device = kernel_pca((torch.eye(3), -torch.eye(3)), 2, 2), torch.device("meta")
     assert kernel.to(device) is kernel.to(device)
     assert (kernel.to(device).decoder.device, kernel.decoder.device.type) == (device, "cpu")
+
+
+def test_a_mask_marks_the_prompt_in_a_longer_pass(llama, manifold):
+    tokens, n = torch.tensor([llama.plain.ids("So?", "No")]), len(llama.plain.ids("So?"))
+    kernel = partial(isv.fit_kernel, llama.model, llama.vectors, llama.concept, (1, 1), 9, degrees=[2], components=[5])
+    for make in (kernel, partial(manifold.to, VALUES[1])):
+        masked = llama.model.run_with_hooks(tokens, fwd_hooks=make(positions="last", attention_mask=torch.ones(1, n)))
+        with make(positions="last").on(llama.model):
+            torch.testing.assert_close(masked[:, :n], llama.model(tokens[:, :n]), **CLOSE)
+        assert not torch.allclose(masked[:, :n], llama.model(tokens[:, :n]), **CLOSE)

@@ -18,6 +18,7 @@ from isv_lens.core.sites import Site, SiteLike
 from isv_lens.data import Concept, Row
 from isv_lens.engine import BatchRunner, full_precision
 from isv_lens.hooks import Bundle
+from isv_lens.hooks.factories import Mask
 from isv_lens.hooks.parts import Steer
 from isv_lens.models.adapter import Model, ModelAdapter
 
@@ -40,6 +41,7 @@ def fit_kernel(
     degrees: Sequence[int] = DEGREES,
     components: Sequence[int] = COMPONENTS,
     positions: Positions = "all",
+    attention_mask: Mask = None,
     transfer: bool = False,
     batch_tokens: int | None = None,
 ) -> Bundle:
@@ -76,7 +78,7 @@ def fit_kernel(
         operator, gap = choose_kernel(train[site], validation[site], degrees, components)
         items.append(vectors.intervention(site, alpha, positions, operator))
         settings[str(site)] = {"degree": operator.degree, "components": len(operator.direction), "gap": gap}
-    return Bundle([Steer(source, vectors.shape, None, tuple(items), {"kernels": settings})])
+    return Bundle([Steer(source, vectors.shape, attention_mask, tuple(items), {"kernels": settings})])
 
 
 def choose_kernel(

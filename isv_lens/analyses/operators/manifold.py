@@ -23,6 +23,7 @@ from isv_lens.data.values import Valued, as_number, coordinates_of, load_values
 from isv_lens.engine import BatchRunner
 from isv_lens.engine.contrasts import n_common
 from isv_lens.hooks import Bundle
+from isv_lens.hooks.factories import Mask
 from isv_lens.hooks.parts import Steer
 from isv_lens.models.adapter import Model, ModelAdapter
 from isv_lens.models.chat import Chat, TemplateArgs, Text, with_defaults
@@ -50,17 +51,26 @@ class Manifold(Result):
     grid: list[Any]  # the fields of a `Shape`
     provenance: Provenance
 
-    def to(self, value: Value, alpha: float = 1.0, *, positions: Positions = "last") -> Bundle:
+    def to(
+        self, value: Value, alpha: float = 1.0, *, positions: Positions = "last", attention_mask: Mask = None
+    ) -> Bundle:
         """Steer to a value, or to a coordinate between values. `alpha` is the share of the way that is gone."""
         self._refuse_ambiguous(value)
-        return self._bundle(self.curve(self.coordinate(value)), alpha, positions)
+        return self._bundle(self.curve(self.coordinate(value)), alpha, positions, attention_mask)
 
     def path(
-        self, start: Value, end: Value, steps: int = 9, *, straight: bool = False, positions: Positions = "last"
+        self,
+        start: Value,
+        end: Value,
+        steps: int = 9,
+        *,
+        straight: bool = False,
+        positions: Positions = "last",
+        attention_mask: Mask = None,
     ) -> list[Bundle]:
         """A bundle for each of `steps` points along the curve, or on the straight line in the same subspace."""
         self._refuse_ambiguous(start, end)
-        return [self._bundle(point, 1.0, positions) for point in self.points(start, end, steps, straight)]
+        return [self._bundle(p, 1.0, positions, attention_mask) for p in self.points(start, end, steps, straight)]
 
     def trace(
         self,
@@ -147,10 +157,10 @@ class Manifold(Result):
                     "Give the value as a string, or fit without `order`."
                 )
 
-    def _bundle(self, point: Float[np.ndarray, " component"], alpha: float, positions: Positions) -> Bundle:
+    def _bundle(self, point: Float[np.ndarray, " component"], alpha: float, positions: Positions, mask: Mask) -> Bundle:
         vector = torch.tensor(self.mean + self.basis @ point, dtype=torch.float32)
         item = Intervention(self._shape.head(self.site), vector, float(alpha), positions, self._operator)
-        return Bundle([Steer(self.provenance, self._shape, None, (item,))])
+        return Bundle([Steer(self.provenance, self._shape, mask, (item,))])
 
     @cached_property
     def _operator(self) -> Subspace:
