@@ -8,6 +8,7 @@ import torch
 
 import isv_lens as isv
 from isv_lens.analyses.compare.config import METHODS, Compare
+from isv_lens.analyses.operators.through import operator_note
 from isv_lens.core.errors import InputError, StorageError
 from isv_lens.data.quiz import load_quiz, quiz_halves
 from tests.support.case import MIN_AUC
@@ -161,3 +162,8 @@ def test_affine_steering_is_searched_from_between_the_two_sides(compare, monkeyp
     rows = found.table.query("method == 'affine'")
     assert (rows.alpha.tolist(), rows.flipped.tolist()) == ([0.75, 0.25], [0, 0])
     assert alpha_of(found.bundles["affine-suppress"].interventions) == 0.25
+
+
+def test_only_a_kernels_findings_warn_of_its_displacement():
+    names = "add", "affine", "kernel"
+    assert ["not comparable" in " ".join(operator_note(name)) for name in names] == [False, False, True]

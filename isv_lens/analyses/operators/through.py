@@ -11,6 +11,11 @@ from isv_lens.core.sites import Site
 from isv_lens.hooks import Bundle
 from isv_lens.models.adapter import ModelAdapter
 
+_KERNEL_CAUTION = (
+    "At one alpha a kernel can move much further than addition, so sizes are not comparable with those of added "
+    "vectors, random ones included."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Through:
@@ -52,4 +57,5 @@ class Through:
 
 def operator_note(name: str) -> list[str]:
     """For a result's findings."""
-    return [f"Alpha is here the strength of the operator {name}, and not of plain addition."] * (name != "add")
+    notes = [f"Alpha is here the strength of the operator {name}, and not of plain addition."] * (name != "add")
+    return notes + [_KERNEL_CAUTION] * ("kernel" in name)
