@@ -202,8 +202,11 @@ def test_a_condition_keeps_its_template_arguments(cases, tmp_path):
     case, on, others = cases("qwen3"), {"enable_thinking": True}, [f"{n} + {n} = ?" for n in range(9)]
     fitted = isv.fit_condition(case.model, case.concept, others, template_args=on)
     condition = isv.Condition.load(fitted.save(tmp_path / "condition"))
-    meets = partial(isv.meets, case.model, [*case.questions, *others], condition)
-    assert meets() == meets(template_args=on) != meets(template_args={})
+    prompts = [isv.tokenize(case.model, question, template_args=on)[0].tolist() for question in ASKED]
+    states = torch.stack([case.plain.wide(ids, "resid")[0][condition.layer, -1] for ids in prompts])
+    scores = states.float() @ condition.direction
+    meets = partial(isv.meets, case.model, ASKED, replace(condition, threshold=float(scores.quantile(0.5))))
+    assert meets() == (scores > scores.quantile(0.5)).tolist() != meets(template_args={})
     with pytest.raises(MismatchError, match="the vectors' template_args"):
         isv.steer(case.vectors, HEADS).when(condition)
 
