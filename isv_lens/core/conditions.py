@@ -51,7 +51,7 @@ class Condition:
     @classmethod
     def from_stored(cls, record: dict[str, Any], arrays: storage.Arrays) -> "Condition":
         model, direction = ModelInfo(**record["model"]), torch.tensor(arrays[record["direction"]])
-        return cls(**record | {"model": model, "direction": direction})
+        return cls(**dict[str, Any](record, model=model, direction=direction))
 
     def __repr__(self) -> str:
         return f"Condition({self.name}: after layer {self.layer}, {self.accuracy:.0%} right on validation)"
