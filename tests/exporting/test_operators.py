@@ -55,6 +55,7 @@ def test_the_check_is_conclusive_where_the_two_branches_are_opposite(llama, tmp_
     condition, bundle = halving(llama, llama.questions)[0], isv.steer(llama.vectors, HEADS, 6)
     exported = isv.export(llama.model, bundle.when(condition) - bundle.when(~condition), tmp_path / "hooks")
     assert (exported.check.conclusive, exported.cautions) == (True, ())
+    assert exported.check.effect > 0.01  # and not the rounding that is left where they cancel
 
 
 def test_the_scripts_decisions_follow_their_cache(llama, tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isv_lens as isv
-from isv_lens.analyses.operators.condition import UNRELATED, best_threshold
+from isv_lens.analyses.operators.condition import UNRELATED, _split, best_threshold
 from isv_lens.core.cache import digest
 from isv_lens.core.errors import DataError, InputError, MismatchError
 from isv_lens.core.interventions import Intervention, Readout
@@ -180,6 +180,7 @@ def test_a_condition_for_choices_is_also_met_by_the_open_questions(llama):
     condition = isv.fit_condition(llama.model, llama.concept, others, setting="choice")
     asked = [*llama.questions, *questions(llama.concept.validation, "choice")]
     assert isv.meets(llama.model, asked + others, condition) == [True] * 16 + [False] * 9
+    assert sorted(_split(llama.concept, "choice", 0)[1]) == sorted(asked)  # so the threshold is chosen on both forms
 
 
 @pytest.mark.parametrize("ending", [(": ", ": "), ("\n<eos>", "\n"), (" th", " th")])
