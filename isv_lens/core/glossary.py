@@ -12,7 +12,7 @@ TERMS = {
     "validation": "the questions on which settings are chosen. Test questions are others, kept for the final numbers",
     "spoof score": "how much more of the concept later attention heads read as a vector is added. "
     "Below 0, they read less",
-    "inverted": "the vector detects the concept, but adding it works against the concept. A regular one works for it",
+    "inverted": "the vector detects the concept, but adding it moves the model away from it, unlike a regular one",
     "text score": "how much a generated answer resembles the concept's positive examples, from 0 to 1",
     "likelihood score": "how far the model prefers the given answers with the concept to those without it",
     "bundle": "a saved steering, ready to apply to the model",

@@ -256,7 +256,7 @@ def _behaviour(inverted: pd.DataFrame) -> Iterator[str]:
         for sign, sentence in (
             (-1, "Behaviour confirms {}: weak steering favours the answers without the concept."),
             (1, "Behaviour contradicts {}: weak steering favours the answers with the concept."),
-            (0, "Behaviour leaves {} open: the interval includes 0."),
+            (0, "Behaviour does not confirm {}: its interval includes 0."),
         ):
             if (signs == sign).any():
                 yield sentence.format(named(inverted[signs == sign]))

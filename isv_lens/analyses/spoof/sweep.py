@@ -64,7 +64,7 @@ class Sweep:
         weights = [1 / baseline.deviation, *[probe_weights(baseline, blocks)] * with_interval]
         readings = [Reading(baseline, self.vectors.readers.mu, weight) for weight in weights]
         runner, mu = self._by_block(self.texts, self.groups), self.vectors.mu.expand(len(weights), -1, -1, -1)
-        with progress_bar("Differentiating", len(self.texts), self.progress) as bar:
+        with progress_bar("Gradients", len(self.texts), self.progress) as bar:
             opening, rest = reading_slopes(runner, heads, mu, readings, bar.update, self._n_shared)
         # The opening's slope is known only for a whole block, and a question's is well predicted without it.
         gradients = {"gradients": _shared_out(rest[0], self.groups, self.groups).T}
@@ -77,7 +77,7 @@ class Sweep:
     @torch.inference_mode(False)
     def behaviour(self, heads: Sequence[Site]) -> Columns:
         texts, weights, groups, row_groups = self.answers
-        with progress_bar("Differentiating the answers", len(texts), self.progress) as bar:
+        with progress_bar("Gradients of the answers", len(texts), self.progress) as bar:
             slopes = margin_slopes(self._by_block(texts, groups), heads, self.vectors.mu, weights, bar.update)
         blocks = _blocks(row_groups)
         margins = _shared_out(slopes, _blocks(groups), blocks)
