@@ -40,8 +40,8 @@ def compare(config: Compare, job: "Job") -> Comparison:
     scorer, options = config.require(job, settings, (n_cells + 1, n_rows + 1))
     job.say(
         f"Comparing {count(len(config.methods) + len(given), 'method')} for {count(len(goals), 'goal')}: "
-        f"{n_rows} search{'es' * (n_rows != 1)} on {options['max_questions']} questions with the {scorer.settings['name']} scorer, and "
-        f"as many tests on {options['max_test_questions']}"
+        f"{n_rows} search{'es' * (n_rows != 1)} on {options['max_questions']} questions with the "
+        f"{scorer.settings['name']} scorer, and as many tests on {options['max_test_questions']}"
     )
     for bundle in given.values():
         bundle.check_model(job.lm, job.options.transfer)

@@ -61,7 +61,8 @@ def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: Sea
     layout["margin"]["l"] = 15
     subtitle = (
         "Effect is the move towards the goal, with 95% intervals on test. On validation, up and left is better, and "
-        "the upright line is the limit. Hollow: over a limit on damage, or on validation too near one. *: the best steering on validation."
+        "the upright line is the limit. Hollow: over a limit on damage, or on validation too near one. "
+        "*: the best steering on validation."
     )
     return theme.themed("Effect against damage", subtitle, traces, layout)
 
