@@ -10,7 +10,6 @@ from unittest.mock import Mock, patch
 
 import nbformat
 import pytest
-from jupyter_client import KernelManager
 from nbclient import NotebookClient
 
 import isv_lens as isv
@@ -27,8 +26,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 FIRST_CELL = """
 %reset -f
-import os, sys
-os.chdir({folder!r})
+import sys
 sys.path.insert(0, {root!r})
 from tests.docs.shrinking import Shrinker
 shrinker = {shrinker!r}
@@ -57,14 +55,6 @@ def endpoint(monkeypatch, tmp_path):
         yield server.url
 
 
-@pytest.fixture(scope="module")
-def kernel():
-    """One for all the notebooks, since importing takes longer than running them."""
-    manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient", transport="ipc")
-    yield manager
-    manager.shutdown_kernel(now=True)
-
-
 @pytest.mark.bridge
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @patch("lm_eval.simple_evaluate", Mock())  # it would download a task; its own test gives it a local one
@@ -86,20 +76,16 @@ def test_each_pages_code_runs_from_top_to_bottom(page, shrinker, names, endpoint
 
 
 @pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(p, marks=pytest.mark.hooked if "hooks" in p.stem else pytest.mark.bridge, id=p.stem)
-        for p in NOTEBOOKS
-    ],
+    "on_hooks", [pytest.param(False, marks=pytest.mark.bridge), pytest.param(True, marks=pytest.mark.hooked)]
 )
-def test_each_notebook_runs_in_a_kernel(path, shrinker, names, kernel):
-    notebook = nbformat.read(path, 4)
-    for cell in notebook.cells:
-        cell.source = shrinker.shallow(cell.source)
-    first = FIRST_CELL.format(folder=str(Path.cwd()), root=str(ROOT), shrinker=shrinker)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(first))
-    NotebookClient(notebook, kernel).execute()
-    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+def test_each_notebook_runs_in_a_kernel(on_hooks, shrinker, names):
+    """They share one, since importing takes longer than running them. Each starts with no names."""
+    first, joined = FIRST_CELL.format(root=str(ROOT), shrinker=shrinker), nbformat.v4.new_notebook()
+    for path in (path for path in NOTEBOOKS if ("hooks" in path.stem) == on_hooks):
+        code = [shrinker.shallow(cell.source) for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+        joined.cells += map(nbformat.v4.new_code_cell, [first, *code])
+    NotebookClient(joined).execute()
+    assert joined.cells[-1].outputs
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
