@@ -27,7 +27,7 @@ NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 FIRST_CELL = """
 %reset -f
 import sys
-sys.path.insert(0, {root!r})
+sys.path[:0] = [{root!r}]
 from tests.docs.shrinking import Shrinker
 shrinker = {shrinker!r}
 get_ipython().ast_transformers = [shrinker]
