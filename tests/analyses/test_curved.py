@@ -108,7 +108,8 @@ def test_a_kernel_equals_scikit_learn_and_does_nothing_at_alpha_0(seed, degree, 
     train, others = (z[:40] + 0.5, z[40:70]), z[70:]
     operator = kernel_pca(train, degree, n_components)
     expected = kernel_steering(*train, degree, n_components)(others, alpha)
-    torch.testing.assert_close(operator.apply(others, z[0], alpha), expected, atol=1e-4 if degree < 3 else 1e-3, rtol=0)
+    size = max(1, (expected - others).abs().max()) if degree == 3 else 1  # a cubic's step reaches 50
+    torch.testing.assert_close(operator.apply(others, z[0], alpha), expected, atol=1e-4 * size, rtol=0)
     assert torch.equal(operator.apply(others, z[0], 0), others)
     far = operator.mean + torch.tensor([[100], [1000]]) * others[0]  # as an attention sink lies
     torch.testing.assert_close(*(operator.apply(far, z[0], 1) - far), atol=0.01, rtol=0)
