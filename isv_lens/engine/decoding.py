@@ -57,9 +57,9 @@ def decode(
     requests: Sequence[Request],
     sampling: Sampling,
     batch_tokens: int | None = None,
-    advance: Callable[[int], object] = lambda n: None,
+    advance: Callable[[float], object] = lambda n: None,
 ) -> list[tuple[int, ...]]:
-    """Each request's new tokens, without the one that ended its turn. `advance` counts finished requests."""
+    """Each request's new tokens, without the one that ended its turn. `advance` counts requests, step by step."""
     requests = _decided(lm, requests, batch_tokens)
     (steerings, steering_of), lengths = _distinct_steerings(requests), [len(request.prompt) for request in requests]
     kinds = {item.site.kind for steering in steerings for item in steering}
@@ -73,7 +73,13 @@ def decode(
     most_prompt_tokens = math.inf if stepper.packs else prompt_budget(lm, batch_tokens)
     row_limit = most_rows(lm)
     answers: dict[int, tuple[int, ...]] = {}
-    regime = Rotary.of(lm).regime
+    regime, told = Rotary.of(lm).regime, 0.0
+
+    def tell(done_in_batch: float) -> None:
+        nonlocal told
+        done = len(answers) + math.floor(64 * done_in_batch) / 64  # which adds up without rounding
+        advance(max(0.0, done - told))
+        told = max(told, done)
 
     def group(i: int) -> Any:
         """Rows whose rotary frequencies change as they grow must all change at the same step."""
@@ -87,14 +93,14 @@ def decode(
         batch = list(next(groupby(waiting[: max(1, int(n_rows))], group))[1])
         try:
             with running():
-                found = _decode_batch(lm, stepper, [requests[i] for i in batch], sampling)
+                found = _decode_batch(lm, stepper, [requests[i] for i in batch], sampling, tell)
         except MemoryError:
             if len(batch) == 1:
                 raise out_of_memory(lm, length) from None
             budget = len(batch) // 2 * length
             continue
         answers.update(zip(batch, found, strict=True))
-        advance(len(batch))
+        tell(0)
     return [answers[i] for i in range(len(requests))]
 
 
@@ -118,7 +124,7 @@ def _distinct_steerings(requests: Sequence[Request]) -> tuple[list[Steering], li
 
 
 def _decode_batch(
-    lm: ModelAdapter, stepper: Stepper, requests: Sequence[Request], sampling: Sampling
+    lm: ModelAdapter, stepper: Stepper, requests: Sequence[Request], sampling: Sampling, tell: Callable[[float], None]
 ) -> list[tuple[int, ...]]:
     steerings, steering_of = _distinct_steerings(requests)
     offsets = of_rows(stack_edits(steerings, lm.shape), torch.tensor(steering_of, device=lm.device))
@@ -139,6 +145,7 @@ def _decode_batch(
             unread, peaks = [], []
             if not going or step == sampling.max_new_tokens:
                 break
+            tell(len(requests) - len(going) * (1 - step / sampling.max_new_tokens))
             if len(going) < len(live):
                 going = _filling_holes(going)
                 kept = torch.tensor(going, device=lm.device)

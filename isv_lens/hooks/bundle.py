@@ -259,7 +259,10 @@ def load_bundle(path: storage.PathLike) -> Bundle:
 
 
 def with_caution(bundle: Bundle) -> Bundle:
-    """Warns if a search chose it, and it then broke that search's limits on test."""
-    if any(part.settings.get("effect", {}).get("limits") == "failed" for part in bundle.only_steering("be loaded")):
+    """Warns if a search chose it, and on test it then broke that search's limits or had no clear effect."""
+    effects = [part.settings.get("effect", {}) for part in bundle.only_steering("be loaded")]
+    if any(effect.get("limits") == "failed" for effect in effects):
         warnings.warn("On test, this bundle broke its search's limits on damage. Scale it down.", stacklevel=3)
+    elif any((lead := effect.get("lead")) and not (lead[1] or 0) > 0 for effect in effects):
+        warnings.warn("On test, this bundle was not clearly better than no steering.", stacklevel=3)
     return bundle

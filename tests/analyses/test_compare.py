@@ -119,6 +119,15 @@ def test_a_best_that_breaks_the_limit_on_test_is_no_win(model, monkeypatch, lost
     assert len(caught) == (lost == 160)
 
 
+@pytest.mark.parametrize(("low", "n_warnings"), [(0.01, 0), (-0.01, 1), (float("nan"), 1)])
+def test_a_bundle_with_no_clear_effect_on_test_warns_when_it_is_loaded(llama, tmp_path, low, n_warnings):
+    (part,) = isv.iti(llama.vectors, 2, 1).parts
+    isv.Bundle([replace(part, settings={"effect": {"limits": "kept", "lead": (0.1, low, 0.2)}})]).save(tmp_path / "b")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        isv.load_bundle(tmp_path / "b")
+    assert ["not clearly better" in str(warning.message) for warning in caught] == [True] * n_warnings
+
+
 def test_a_search_that_no_quiz_could_limit_says_so(model, monkeypatch):
     script_quiz(monkeypatch, lambda i, steering: i % 2)
     found = isv.Run(model, constructed.concept()).compare(scorer="likelihood", methods="iti", **SMALL)

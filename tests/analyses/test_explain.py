@@ -42,10 +42,14 @@ def assert_path(explanation, reader, route):
         assert first["removed"] > 0.95
 
 
+def prose(explanation):
+    return " ".join(map(" ".join, explanation.findings()))
+
+
 def test_it_names_the_value_through_which_a_head_inverts(through_value):
     assert_path(through_value, "1.3", "v")
     assert through_value.paths.query("step == 1 and reader == '1.2' and route == 'v'")["slope"].min() > 0
-    ((headline, *_),) = through_value.findings()
+    headline = through_value.findings()[0][0]
     assert headline.endswith("against the concept, and cutting 1 path removes most or all of that: head 1.3's value.")
 
 
@@ -68,15 +72,15 @@ def test_it_names_the_mlp_through_which_a_head_inverts(tmp_path):
     ],
 )
 def test_the_finding_names_no_cause_that_the_cuts_did_not_confirm(through_value, frame, changes, expected):
-    text = " ".join(replace(through_value, **{frame: getattr(through_value, frame).assign(**changes)}).findings()[0])
+    text = prose(replace(through_value, **{frame: getattr(through_value, frame).assign(**changes)}))
     assert expected in text
     assert "removes most" not in text
 
 
 def test_the_finding_says_when_the_response_is_far_from_linear(through_value):
     weaker = replace(through_value, totals=through_value.totals.eval("slope = slope / 3"))
-    assert "far from linear" in " ".join(weaker.findings()[0])
-    assert "far from linear" not in " ".join(through_value.findings()[0])
+    assert "far from linear" in prose(weaker)
+    assert "far from linear" not in prose(through_value)
 
 
 def test_it_is_stored_whole_and_drawn(through_value, tmp_path):
@@ -122,7 +126,7 @@ def test_heads_never_scored_or_with_nothing_downstream_join_a_run_that_resumes(f
     assert [name for _, (_, name) in calls[:4]] == ["spoof", "behaviour", "behaviour", "profile"]
     assert {head for _, (head, _) in calls[4:]} == {(1, 0)}
     assert "has no spoof score to explain" in last.findings()[0][0]
-    assert "It writes nothing" in last.findings()[0][-1]
+    assert "It writes nothing" in prose(last)
     assert isv.Run.open(tmp_path).results["explain"].heads == ((0, 1), (1, 0))
     assert 'id="explain-1.0-behaviour"' in run.report().read_text()
     with pytest.raises(StorageError, match="paths is 1 there and 2 here"):
@@ -151,7 +155,7 @@ def test_labelled_prompts_have_no_behaviour(fitted):
     concept = isv.load_concept(train=rows[:16], validation=rows[16:32], test=rows[32:])
     explanation = isv.explain(fitted[0], isv.fit_vectors(fitted[0], concept), concept, "0.1", paths=1, **QUICK)
     assert explanation.totals["metric"].tolist() == ["spoof"]
-    assert "Behaviour was not measured" in " ".join(explanation.findings()[0])
+    assert "Behaviour was not measured" in prose(explanation)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,13 @@ def test_one_batch_holds_several_steerings(case):
     assert len(set(found)) == 3
 
 
+@pytest.mark.parametrize("batch_tokens", [None, 3])
+def test_progress_shows_before_a_batch_ends_and_adds_up(llama, batch_tokens):
+    requests, told = [Request(tuple(llama.plain.ids(question))) for question in llama.questions[:5]], []
+    decode(ModelAdapter(llama.model), requests, Sampling(7), batch_tokens, told.append)
+    assert (sum(told), min(told) >= 0, max(told) < 2) == (5, True, True)
+
+
 def test_sampling_is_seeded_whatever_the_batch(case):
     def sample(**options):
         return isv.generate(case.model, case.questions, max_new_tokens=6, temperature=1.0, **options)

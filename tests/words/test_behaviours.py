@@ -59,7 +59,9 @@ def test_the_command_finds_a_planted_difference_on_held_out_prompts(run, server,
         for kind in ("phrase", "choice")
     )
     assert (len(proposing), len(testing), len(proposing & testing)) == (16, 32, 0)
-    examples = isv.Run.open(folder).results["behaviours"].examples(0)
+    found = isv.Run.open(folder).results["behaviours"]
+    assert {bar.name: list(bar.x) for bar in found.plot().data} == {"model: quiet": [0, 0], "other: loud.csv": [16, 0]}
+    examples = found.examples(0)
     assert examples["other"].str.isupper().tolist() == [True] * 4
     assert examples["other"].iloc[0] in (folder / "report.html").read_text()
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from isv_lens.core.display import Column, Samples, Table, count
 from isv_lens.core.result import Result
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 _N_EXAMPLES = 4
 _UNEVEN = 0.25  # a gap between the sides' shares of answers that were cut short
@@ -33,6 +36,15 @@ class Behaviours(Result):
     def examples(self, hypothesis: int) -> pd.DataFrame:
         """For that row of the table, the first held-out pairs that bear it out."""
         return self.pairs.loc[self.agrees[hypothesis] > 0, ["question", "model", "other"]].head(_N_EXAMPLES)
+
+    def plot(self) -> "Figure":
+        """For each hypothesis, the held-out pairs in which it fits either side better."""
+        from isv_lens.analyses.behaviours.plots import verdicts_figure
+
+        return verdicts_figure(self.table, self._sides)
+
+    def figures(self) -> dict[str, "Figure"]:
+        return {self.name: self.plot()}
 
     def csv_files(self) -> dict[str, pd.DataFrame]:
         verdicts = {f"hypothesis_{i}": row for i, row in enumerate(self.agrees)}

@@ -23,6 +23,9 @@ _TERMS = {
     "CAA": "contrastive activation addition, which adds one vector to the residual stream",
     "adaptive flips": "ITI, with each vector kept, flipped or left out by how it acts at that goal and strength",
     "optimised steering": "vectors that are trained by gradient descent",
+    "kernel steering": "moving along a curve that is fitted to the activations, in place of a straight line",
+    "affine steering": "setting the amount of the concept, in place of adding to it",
+    "conditional steering": "CAA on only those prompts that look like the concept's questions",
 }
 _FIRST = ["method", "goal", "score", "ci_low", "ci_high", "degraded", "capability", "drift", "best"]
 

@@ -69,17 +69,20 @@ def reader_name(path: Any) -> str:
     return "the logits" if path.reader == "logits" else path.reader
 
 
-def paragraph(write: Any, traces: Sequence[Trace], tokens: pd.DataFrame, with_behaviour: bool) -> list[str]:
-    head, by_metric = site_of(write), {trace.total.metric: trace for trace in traces}
+def paragraphs(write: Any, traces: Sequence[Trace], tokens: pd.DataFrame, with_behaviour: bool) -> Iterator[list[str]]:
+    """The answer with its paths, and then a paragraph for each kind of evidence."""
+    title, by_metric = site_of(write).title, {trace.total.metric: trace for trace in traces}
     if spoof := by_metric.get("spoof"):
-        sentences = [_headline(spoof, write.verdict), *_split(spoof), *_check(spoof), *_positions(spoof)]
+        yield [_headline(spoof, write.verdict), *_split(spoof), *_positions(spoof)]
+        yield [f"{title}, checked by cuts.", *_check(spoof)]
     else:
-        sentences = [f"{head.title} has no spoof score to explain: no later head detects the concept."]
+        yield [f"{title} has no spoof score to explain: no later head detects the concept."]
     if behaviour := by_metric.get("behaviour"):
-        sentences += _behaviour(behaviour)
+        yield [f"{title} and the answers.", *_behaviour(behaviour)]
     elif with_behaviour:
-        sentences.append("Behaviour was not measured: that takes questions with a positive and a negative answer.")
-    return [*sentences, *_writing(write, tokens)]
+        yield ["Behaviour was not measured.", "That takes questions with a positive and a negative answer."]
+    if writing := list(_writing(write, tokens)):
+        yield [f"{title} as a vector.", *writing]
 
 
 def _headline(trace: Trace, verdict: str) -> str:

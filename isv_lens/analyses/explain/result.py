@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from isv_lens.analyses.explain.findings import Trace, paragraph
+from isv_lens.analyses.explain.findings import Trace, paragraphs
 from isv_lens.analyses.explain.metrics import POSITIONS, MetricName
 from isv_lens.core.display import Column, Table, site_column
 from isv_lens.core.errors import InputError
@@ -132,12 +132,12 @@ class Explanation(Result):
         return [Table(leading, columns, "The leading paths", note)] if len(leading) else []
 
     def findings(self) -> list[list[str]]:
-        paragraphs = []
+        found: list[list[str]] = []
         for write in self.writes.itertuples():
             head = site_of(write)
             traces = [self._trace(head, name) for name in _of(self.totals, head)["metric"]]
-            paragraphs.append(paragraph(write, traces, _of(self.tokens, head), self.settings.behaviour))
-        return paragraphs
+            found += paragraphs(write, traces, _of(self.tokens, head), self.settings.behaviour)
+        return found
 
     def _trace(self, head: Site, metric: str) -> Trace:
         paths, totals = (_of(frame[frame["metric"] == metric], head) for frame in (self.paths, self.totals))

@@ -25,6 +25,7 @@ from isv_lens.scoring.thinking import split_thinking
 LEAST_CHANCE = 0.05  # of the three replies together, below which the model is not making a choice
 _REPLIES = ("A", "B", "Neither")
 _AT_ONCE = {True: 64, False: 512}  # calls between two saves, on a CPU and on a GPU
+Advance = Callable[[float], object]  # is told how many calls are done
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +54,12 @@ class LocalSpeaker:
             said = text(tokens).lstrip()
             return style.one_line and ("\n" in said or bool(style.opening and '"' in said))
 
-        def work(some: Sequence[Prompt]) -> list[Written | None]:
+        def work(some: Sequence[Prompt], advance: Advance) -> list[Written | None]:
             # A sample depends on its prompt and the seed alone, so that a resumed run gives the same.
             encoded = [chat.encode(prompt, style.opening or None, style.tokens).tokens for prompt in some]
             steering = self.bundle.interventions
             requests = [Request(tokens, steering, int(digest(tokens), 16), ends_line) for tokens in encoded]
-            answers = decode(chat.lm, requests, sampling, self.batch_tokens)
+            answers = decode(chat.lm, requests, sampling, self.batch_tokens, advance)
             said = [
                 split_thinking(text(answer), text(prompt), len(answer) == style.tokens and not ends_line(answer))
                 for prompt, answer in zip(encoded, answers, strict=True)
@@ -72,9 +73,10 @@ class LocalSpeaker:
         return [cut_to_line(written) if written and style.one_line else written for written in found]
 
     def choose(self, prompts: Sequence[Prompt], label: str) -> Float[np.ndarray, " prompt"]:
-        def work(some: Sequence[Prompt]) -> list[list[float]]:
+        def work(some: Sequence[Prompt], advance: Advance) -> list[list[float]]:
             texts = [self._chat.encode(prompt, letter) for prompt in some for letter in _REPLIES]
             mean = BatchRunner(self._chat.lm, texts, self.batch_tokens).predict().log_prob[0]
+            advance(len(some))
             return (mean * [len(text.answer) for text in texts]).reshape(len(some), -1).tolist()
 
         a, b, neither = logs = np.reshape(self._cached(work, prompts, _REPLIES, label), (-1, len(_REPLIES))).T
@@ -84,15 +86,19 @@ class LocalSpeaker:
         return np.where(chooses, (a - b) * (neither < np.maximum(a, b)), np.nan)
 
     def _cached(
-        self, work: Callable[[Sequence[Prompt]], Sequence[Any]], prompts: Sequence[Prompt], how: Any, label: str
+        self,
+        work: Callable[[Sequence[Prompt], Advance], Sequence[Any]],
+        prompts: Sequence[Prompt],
+        how: Any,
+        label: str,
     ) -> list[Any]:
         keys, kept = {prompt: digest([how, prompt]) for prompt in prompts}, self._journal.read()
         missing = sorted((prompt for prompt, key in keys.items() if key not in kept), key=str)  # to share their starts
         n_groups = max(1, round(len(missing) / _AT_ONCE[self._chat.lm.device.type == "cpu"]))
         with progress_bar(label, len(missing), self.progress) as bar:
             for some in batched(missing, len(missing) // n_groups + 1, strict=False):
-                self._journal.add({keys[p]: {"value": value} for p, value in zip(some, work(some), strict=True)})
-                bar.update(len(some))
+                values = work(some, bar.update)
+                self._journal.add({keys[p]: {"value": value} for p, value in zip(some, values, strict=True)})
         return [kept[keys[prompt]]["value"] for prompt in prompts]
 
     @cached_property
