@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from functools import cache
@@ -69,6 +70,12 @@ def quick(monkeypatch):
     script_texts(monkeypatch, lambda steering, n: 0.0)
     monkeypatch.setattr("isv_lens.scoring.drift.UNRELATED", ["Why?"])
     monkeypatch.setattr("isv_lens.scoring.drift._N_TOKENS", 2)
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks through all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

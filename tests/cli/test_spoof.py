@@ -116,7 +116,8 @@ def test_spoof_prints_a_ranked_table_and_writes_the_run(run, on_known, known):
 def test_each_option_changes_the_table(run, case, option, tmp_path_factory):
     usual = ["spoof", "--model", case.folder, "--max-questions", 8, "--top-k", 3, "--min-auc", 0.3]
     base = tmp_path_factory.getbasetemp() / "usual"
-    assert run(*usual, "--out", base).code == run(*usual, *option.split(), "--out", "other").code == 0
+    assert (base / "spoof.csv").exists() or run(*usual, "--out", base).code == 0
+    assert run(*usual, *option.split(), "--out", "other").code == 0
     assert not pd.read_csv(base / "spoof.csv").equals(pd.read_csv("other/spoof.csv"))
 
 

@@ -15,7 +15,15 @@ COMMANDS = {
     "iti": ["iti", "--scorer", "likelihood", "--ks", "2,4", "--alphas", "0.1,0.2", "--max-test-questions", "8"],
 }
 _FORKS = multiprocessing.get_context("forkserver")  # imports once, which takes longer than the commands
-_FORKS.set_forkserver_preload(["isv_lens.run.run", "isv_lens.report", "transformer_lens"])
+_FORKS.set_forkserver_preload(
+    [
+        "isv_lens.cli",
+        "isv_lens.run.run",
+        "isv_lens.report",
+        "transformer_lens",
+        "transformers.models.llama.modeling_llama",
+    ]
+)
 
 
 def arguments(command, model):
