@@ -78,6 +78,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def pytest_collection_modifyitems(items):
     has_bridge = not version("transformer-lens").startswith("3.")
     for item in items:

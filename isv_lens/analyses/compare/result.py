@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _PROBE_CAUTION = "The text scorer can reward the style or subject of the given answers, so read the sample generations."
+_GIVEN_CAUTION = (
+    "Your feature or direction is steered along by the ITI methods, and is the start of optimised steering. "
+    "The other methods fit vectors of their own."
+)
 _TERMS = {
     "prompting": "no steering, but an instruction or examples ahead of the question",
     "CAA": "contrastive activation addition, which adds one vector to the residual stream",
@@ -104,6 +108,7 @@ class Comparison(Result):
     def findings(self) -> list[Iterable[str]]:
         cautions = describe_gaps(self.gaps) + self.settings.cautions()
         cautions += [_PROBE_CAUTION] * (self.settings.scorer["name"] == "text")
+        cautions += [_GIVEN_CAUTION] * (self.provenance.direction == "given")
         return [*map(self._finding, self.table["goal"].unique()), *filter(None, [cautions])]
 
     def generations(self) -> Iterator[Samples]:

@@ -10,6 +10,7 @@ from isv_lens.analyses.diff.candidate import Candidate, check_placement
 from isv_lens.analyses.features.config import FeatureKeywords
 from isv_lens.analyses.features.judging import Judging
 from isv_lens.analyses.features.methods import Methods
+from isv_lens.analyses.features.patching import N_RANDOM
 from isv_lens.analyses.features.planning import Plan, plan_features
 from isv_lens.analyses.features.result import Features, MeanDifference
 from isv_lens.analyses.features.statistics import share_coordinates
@@ -56,7 +57,7 @@ def run_plan(plan: Plan, models: Sequence[Model], memo: Store | None, folder: Pa
     study, settings = Study(plan, [ModelAdapter.of(model) for model in models], memo, folder), plan.settings
     mean = None
     if len(models) > 1:
-        ((varies, fields),) = study.on_texts.within(step="first look").map(study, _first_look, [None])
+        ((varies, fields),) = study.on_texts.within(step="first look", random=N_RANDOM).map(study, _first_look, [None])
         mean = MeanDifference(**fields) if fields else None
         _check_difference(settings.method, mean is not None, varies)
     if mean and plan.progress:
@@ -100,4 +101,8 @@ def _check_difference(method: str, aligned: bool, varies: bool) -> None:
             "their activations are unlike. Use --method crosscoder."
         )
     if method in ("diff-sae", "transcoder") and not varies:
-        raise InputError(f"The models differ by no more than a constant at this layer, so {method} has nothing to fit.")
+        what = "models" if method == "diff-sae" else "two MLPs"
+        advice = " For other changes, use --method crosscoder." * (method == "transcoder")
+        raise InputError(
+            f"The {what} differ by no more than a constant at this layer, so {method} has nothing to fit.{advice}"
+        )

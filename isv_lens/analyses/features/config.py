@@ -45,7 +45,11 @@ class FeatureOptions(TrainingOptions):
         repeated=True,
     )
     texts: Any = option(
-        None, "A file, a Hugging Face data set, or `concept`.", _TEXT, shown="the models' own answers", metavar="TEXTS"
+        None,
+        "A file, a Hugging Face data set, or `concept`.",
+        _TEXT,
+        shown="a named concept, or own answers",
+        metavar="TEXTS",
     )
     new_texts: Any = option(None, "For stagewise, beside --texts: the fine-tuning data.", _TEXT, metavar="TEXTS")
     tokens: int | None = option(None, "The most to train on.", _TEXT, shown="40,000 on a CPU, 2 million on a GPU", ge=1)
@@ -100,6 +104,8 @@ class FindFeatures(Analysis, FeatureOptions, OtherModel):
             raise InputError("features trains in one process, and takes no --transfer, --workers or --ray-address.")
         if self.other is None and (given := self.changed(OtherModel).keys() - {"other"}):
             raise InputError(f"{min(given)} needs --other.")
+        if method == "stagewise" and self.texts is None and options.names_concept:
+            raise InputError("stagewise reads a concept only as --texts concept or --new-texts concept.")
         if self.save_sae:
             from isv_lens.analyses.features.saelens import check_target
 
@@ -114,6 +120,8 @@ class FindFeatures(Analysis, FeatureOptions, OtherModel):
         from isv_lens.models.adapter import ModelAdapter
 
         shared = {name: getattr(job.options, name) for name in ("template_args", "seed", "batch_tokens", "progress")}
+        if self.texts is None and job.options.names_concept:
+            shared["texts"] = job.concept
         for name in ("texts", "new_texts"):
             if isinstance(source := getattr(self, name), str) and source == "concept":
                 shared[name] = job.concept

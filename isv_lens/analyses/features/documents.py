@@ -14,6 +14,7 @@ from isv_lens.data import Concept, Prompt, Row, as_texts, read_lines
 from isv_lens.data.prompts import read_asked
 
 _TABLES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx"}
+_LEAST_GROUPS = 40
 _CHARACTERS = 4  # of a token, about
 
 
@@ -73,11 +74,15 @@ def _documents(rows: Iterable[Row | Prompt], context: int) -> Iterator[Document]
 
 
 def _pieces(texts: Iterable[str], context: int) -> Iterator[Document]:
-    """A long text is cut between words, so that most of it is read."""
+    """A long text is cut between words, so that most of it is read. Each piece counts as a text."""
     most = _CHARACTERS * context
     pieces = (piece for text in texts for piece in re.findall(rf"(?s)\S.{{0,{most}}}(?!\S)|\S{{1,{most}}}", text))
     return (Document(digest(piece), piece) for piece in pieces)
 
 
 def _shuffled(documents: Iterable[Document], seed: int) -> Documents:
-    return sorted(set(documents), key=lambda one: (digest([seed, one.group]), repr(one))).__iter__
+    """Answers to only a few prompts cannot be held out by prompt, so each is then a group of its own."""
+    distinct = set(documents)
+    if len({one.group for one in distinct}) < min(_LEAST_GROUPS, len(distinct) / 4):
+        distinct = {one._replace(group=digest([one.group, one.text])) for one in distinct}
+    return sorted(distinct, key=lambda one: (digest([seed, one.group]), repr(one))).__iter__

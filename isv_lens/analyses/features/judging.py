@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isv_lens.analyses.features import statistics
 from isv_lens.analyses.features.basis import Basis
-from isv_lens.analyses.features.patching import FIT_TOKENS, Patching
+from isv_lens.analyses.features.patching import FIT_TOKENS, N_RANDOM, Patching
 from isv_lens.analyses.features.result import SIDES, Example, fits, listed
 from isv_lens.core.cache import Cache
 from isv_lens.core.progress import progress_bar
@@ -48,7 +48,9 @@ class Judging:
         table, leading = self._ranked.set_index("feature"), self._leading
         tested = [j for j in leading if fits(self.fit) and self._is_testable(j)]
         with progress_bar("Testing features", len(tested), self.progress) as bar:
-            tests = self.cache.within(step="test").map(self, Judging._test, tested, lambda _: bar.update())
+            tests = self.cache.within(step="test", random=N_RANDOM).map(
+                self, Judging._test, tested, lambda _: bar.update()
+            )
         measured = pd.DataFrame(tests, index=tested, columns=["confirmed", *_MEASURED]).astype(float)
         table = table.join(measured).assign(promotes="", **{"change_promotes": ""} if self.aligned else {})
         # Exclusive by its norms, but not by the tests: the models may differ there, though not as this feature says.
@@ -105,7 +107,9 @@ class Judging:
         return int(self.basis.relative or (delta is not None and delta[feature] < 0.5))
 
     def _is_testable(self, feature: int) -> bool:
-        return self.aligned or self.found.table["kind"][feature] in SIDES
+        """A change that explains none of the models' difference is only a difference between two dictionaries."""
+        table = self.found.table
+        return bool(table["share"][feature] > 0) if self.aligned else table["kind"][feature] in SIDES
 
     def _loss_recovered(self, side: int) -> float:
         slices = statistics.in_slices(self.basis, [h[:FIT_TOKENS] for h in self._activations])

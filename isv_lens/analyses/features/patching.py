@@ -19,10 +19,11 @@ from isv_lens.core.sites import Resid
 from isv_lens.engine.measurements import divergence
 from isv_lens.models.adapter import ModelAdapter
 
-N_TEXTS, N_RANDOM = 12, 3
+N_TEXTS, N_RANDOM = 12, 19  # a meaningless direction leads all the random ones once in 20
+_LEAST_RANDOM = 3  # that are tried even where the test has failed
 FIT_TOKENS = 1024  # that are run for the loss recovered; every third is scored
 MIN_EFFECT = 1e-3  # nats a token. Less could be rounding
-_MIN_TEXTS, _TOKENS_A_TEXT = 4, 6
+MIN_TEXTS, _TOKENS_A_TEXT = 4, 6
 _N_PROMOTED, _AT_ONCE = 8, 32
 
 
@@ -50,7 +51,7 @@ class Patching:
         """
         sizes = offsets.norm(dim=1)
         merit = torch.from_numpy(np.random.default_rng(self.seed).random(len(sizes))) * sizes if anywhere else sizes
-        if len(texts := self.held_out.strongest(merit, N_TEXTS)) < _MIN_TEXTS:
+        if len(texts := self.held_out.strongest(merit, N_TEXTS)) < MIN_TEXTS:
             return {"confirmed": False}
         kept, scored, groups = _tokens_to_score(merit, sorted(texts))
         some = self.held_out.only(kept)
@@ -59,14 +60,20 @@ class Patching:
         reference = before if towards == side else self._passes(some, towards).predict(scored)[:, self._common[towards]]
         vocabulary = slice(None) if towards == side else self._common[side]
         gap, like = divergence(reference, before[:, vocabulary]), F.normalize(torch.ones(h.shape[1]), dim=0)
-        draws = [random_direction(Resid(self.layer), like, self.seed, N_RANDOM * stream + i) for i in range(N_RANDOM)]
-        patches = [offsets[kept], *(sizes[kept, None] * draw for draw in draws)]
-        after = torch.stack([divergence(reference, passes.predict(scored, h + p)[:, vocabulary]) for p in patches])
-        own, *random = (after if towards == side else gap - after).double().numpy()
+
+        def effect_of(patch: Values) -> Float[np.ndarray, " scored"]:
+            after = divergence(reference, passes.predict(scored, h + patch)[:, vocabulary])
+            return (after if towards == side else gap - after).double().numpy()
+
+        own, random = effect_of(offsets[kept]), list[np.ndarray]()
         effect, low, high = stats.mean_interval(own, groups)
-        beats = stats.mean_interval(own - np.mean(random, 0), groups)[1] > 0 and effect > np.mean(random, 1).max()
+        leads = low > 0 and effect > MIN_EFFECT
+        while len(random) < (N_RANDOM if leads else _LEAST_RANDOM):
+            draw = random_direction(Resid(self.layer), like, self.seed, N_RANDOM * stream + len(random))
+            random.append(effect_of(sizes[kept, None] * draw))
+            leads = leads and effect > random[-1].mean()
         return {
-            "confirmed": bool(low > 0 and beats and effect > MIN_EFFECT),
+            "confirmed": bool(leads and stats.mean_interval(own - np.mean(random, 0), groups)[1] > 0),
             "effect": effect,
             "effect_low": low,
             "effect_high": high,

@@ -34,7 +34,7 @@ MIN_VARIANCE, MIN_RECOVERED = 0.5, 0.7
 _FEW_TOKENS = 10_000_000
 _TERMS = {
     "feature": "one direction in a layer's activations that is active on only some tokens, learnt without labels",
-    "confirmed": "patched into the model on held-out text, the feature does more than random directions of its size",
+    "confirmed": "patched into the model on held-out text, the feature does more than 19 random directions of its size",
     "mean difference": "the second model's activations minus the first's, averaged over all tokens",
     "promotes": "makes these tokens more likely, if the direction is read straight off as the model's output",
     "loss recovered": "how much of its skill at predicting text the model keeps on the rebuilt activations",
@@ -217,6 +217,8 @@ class Features(Result):
             return
         confirmed, n_tested = table[table["confirmed"]], table["effect"].notna().sum()
         yield f"Confirmed: {len(confirmed)} of the {n_tested} tested features in {where}."
+        if settings.method == "transcoder":
+            yield "All its figures are of the difference that this layer's two MLPs make, and not of the whole models."
         if self.other:
             kinds, sure = table["kind"].value_counts(), confirmed["kind"].value_counts()
             if settings.method in ("diff-sae", "transcoder"):

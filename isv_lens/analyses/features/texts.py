@@ -1,4 +1,4 @@
-"""What is read: held-out passages, and a stream of others to train on. No prompt or text is in both."""
+"""What is read: held-out passages, and a stream of others to train on. No group of documents is in both."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,9 @@ import numpy as np
 
 from isv_lens.analyses.features.documents import Document, Documents
 from isv_lens.analyses.features.passages import Passage, Tokenization
+from isv_lens.analyses.features.patching import MIN_TEXTS
 from isv_lens.core.cache import Cache, digest
+from isv_lens.core.errors import DataError
 from isv_lens.core.progress import progress_bar
 from isv_lens.data.everyday import everyday_prompts
 from isv_lens.engine import Request, Sampling, decode
@@ -50,7 +52,12 @@ class GivenTexts:
             n = sum(passage.n_samples for passage in _until(self._each(documents()), 5 * most))
             self._held_out += _until(self._each(documents()), min(most, n // 5))
         self._groups = {passage.group for passage in self._held_out}
-        self.digest, self.tokens = digest(self._held_out), tokens  # of training, in the shorter part
+        if len(self._groups) < MIN_TEXTS <= len(self._held_out) / 4:
+            raise DataError(
+                f"The first {len(self._held_out)} texts are to be held out, but they repeat or share their prompt. "
+                f"The tests need {MIN_TEXTS} that differ, so shuffle the data set."
+            )
+        self.digest, self.tokens = digest([self._held_out, self._size]), tokens  # of training, in the shorter part
         for part in range(len(parts)):
             n = 0
             for passage in _until(chain.from_iterable(self.chunks(0, part)), tokens):
