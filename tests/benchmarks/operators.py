@@ -7,6 +7,7 @@ Every choice is made on validation, and every figure is from held-out prompts.
 
 import re
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,7 @@ import isv_lens as isv
 from isv_lens.analyses.steering.cells import SIGNS, effects
 from isv_lens.core import stats
 from isv_lens.core.interventions import Readout
-from isv_lens.data.quiz import quiz_halves
+from isv_lens.data.quiz import load_quiz, quiz_halves
 from isv_lens.engine import Request, Sampling, decode
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import Task, as_scorer
@@ -28,6 +29,7 @@ from isv_lens.scoring.evaluator import Evaluator
 from tests.benchmarks.common import parser, show, show_machine
 from tests.benchmarks.comparing import OTHER_SCORERS, concept
 
+FRESH_QUIZ = Path(__file__).with_name("fresh_quiz.csv")  # model-written, after the condition's prompts were settled
 LAYER = 19  # the deepest of those that `compare` tries on a CPU
 # Found on validation questions, by `spoof` and the survey of `explaining`.
 INVERTED = {"optimism": "14.6,15.3,16.1,17.8,19.2,19.5,22.5", "myopia": "11.6,16.1,19.2,19.5,21.5"}
@@ -61,9 +63,13 @@ def conditional(model, out):
         print(f"alpha {alpha} loses {lost.share:.0%} on validation", flush=True)
         if lost.share >= 0.5:
             break
-    for name, prompts in (("test questions", data.test), ("quiz", [fact.question for fact in quiz_halves()[1]])):
+    fresh = load_quiz(FRESH_QUIZ)
+    for name, prompts in (("test questions", data.test), ("quiz", [fact.question for fact in fresh])):
         print(f"{condition} is met by {sum(isv.meets(model, prompts, condition))} of {len(prompts)} {name}")
     steerings = {"none": None, "plain": plain, "conditional": plain.when(condition)}
+    damage = replace(damage, quiz=fresh)
+    for name in ("plain", "conditional"):
+        print(f"{name} loses {damage.lost([steerings[name].interventions])} of {len(damage.known)} fresh facts")
     for scorer in ("text", OTHER_SCORERS["apology"]):
         table = isv.evaluate(model, data, steerings, scorer, memo=memo, progress=False)
         show(
