@@ -52,14 +52,6 @@ def test_the_whole_quiz_overrules_its_first_questions(choose, monkeypatch, lost,
     assert choose(lambda k, alpha: alpha + k / 100)[0] == (6, alpha)
 
 
-@pytest.mark.parametrize(("n_lost", "alpha"), [(5, 4), (6, 1)])
-def test_a_setting_needs_a_standard_error_to_spare(choose, monkeypatch, n_lost, alpha):
-    """Of 80 answers the limit allows 8, and the error there is 2.7."""
-    lost = range(0, 20 * n_lost, 20)
-    script_quiz(monkeypatch, lambda i, steering: abs(alpha_of(steering)) <= (1 if i in lost else 4))
-    assert choose(lambda k, alpha: alpha + k / 100)[0] == (6, alpha)
-
-
 def test_a_weaker_setting_wins_where_the_effect_peaks_early(choose, monkeypatch):
     script_quiz(monkeypatch, lambda i, steering: True)
     assert choose(lambda k, alpha: k / 100 - (alpha and abs(np.log(alpha))))[0] == (6, 1)

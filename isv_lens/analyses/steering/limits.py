@@ -7,7 +7,7 @@ from typing import Any
 
 from isv_lens.analyses.steering.cells import Cell, treatments
 from isv_lens.analyses.steering.config import LimitOptions
-from isv_lens.scoring.damage import Count, Damage, Harm, settle
+from isv_lens.scoring.damage import Damage, Harm, settle
 from isv_lens.scoring.evaluator import CHECK_QUESTIONS
 from isv_lens.scoring.fluency import CLEARLY_DEGRADED
 
@@ -41,17 +41,22 @@ class Limits:
             cell.degraded_share = report["share"]
 
     def check_capability(self, cells: Sequence[Cell]) -> None:
+        """The strongest setting that passes was often lucky. So a loss passes only with an answer to spare."""
         if self.has_quiz:
-            losses = _check(self.damage.lost, cells, len(self.damage.known), self._most_lost)
-            for cell, lost in zip(cells, losses, strict=True):
+            n = len(self.damage.known)
+            limit = max(0.0, self._most_lost - 1 / n)
+            for cell, lost in zip(cells, settle(self.damage.lost, treatments(cells), n, limit), strict=True):
                 cell.capability = 1 - lost.share
+                cell.degraded |= lost.standing(limit) != "kept"
 
     def check_text(self, cells: Sequence[Cell]) -> None:
         """A judge has its own rule."""
         if not self.damage.evaluator.scorer.reads_text:
-            shares = _check(self.damage.added, cells, len(self.damage.prompts), self.options.max_degraded)
+            limit = self.options.max_degraded
+            shares = settle(self.damage.added, treatments(cells), len(self.damage.prompts), limit)
             for cell, added in zip(cells, shares, strict=True):
                 cell.added_degraded = added.share
+                cell.degraded |= added.standing(limit) != "kept"
 
     def check_as_the_paper(self, cell: Cell) -> None:
         (report,) = self.damage.evaluator.texts([cell.treatment])
@@ -73,15 +78,3 @@ class Limits:
     @property
     def _most_lost(self) -> float:
         return 1 - self.options.min_capability
-
-
-def _check(count: Count, cells: Sequence[Cell], n_answers: int, limit: float) -> list[Harm]:
-    """The strongest setting that passes was often lucky, so it needs a standard error to spare.
-
-    That margin never lets a single answer decide.
-    """
-    harms = settle(count, treatments(cells), n_answers, limit)
-    allowed = max(limit - math.sqrt(limit * (1 - limit) / n_answers), min(limit, 1 / n_answers))
-    for cell, harm in zip(cells, harms, strict=True):
-        cell.degraded |= harm.standing(allowed) != "kept"
-    return harms
