@@ -54,14 +54,16 @@ def test_a_fitted_condition_is_as_right_on_validation_as_it_says(llama, tmp_path
 
 
 @given(st.lists(st.tuples(st.integers(-9, 9), st.booleans()), max_size=12))
-def test_no_threshold_is_better_than_the_chosen_one(pairs):
+def test_no_threshold_that_spares_the_other_prompts_is_better_than_the_chosen_one(pairs):
     scores, positive = map(np.array, zip(*pairs, (-10, False), (10, True), strict=True))
 
     def accuracy(at):
         return ((scores[positive] > at).mean() + (scores[~positive] <= at).mean()) / 2
 
     best, threshold = best_threshold(scores.astype(float), positive)
-    assert best == pytest.approx(accuracy(threshold)) == max(map(accuracy, range(-10, 10)))
+    sparing = [at for at in range(-10, 10) if (scores[~positive] > at).mean() <= 0.05]
+    assert best == pytest.approx(accuracy(threshold)) == max(map(accuracy, sparing))
+    assert (scores[~positive] > threshold).mean() <= 0.05
 
 
 def test_the_default_other_prompts_are_not_those_that_measure_damage():

@@ -25,6 +25,7 @@ from isv_lens.models.user_hooks import without_hooks
 
 # Model-written. None is in the quiz or among the prompts for drift, on which a conditional bundle is judged.
 UNRELATED = Path(data.__file__).with_name("unrelated.txt")
+_MOST_FALSE = 0.05  # of the other prompts that may meet a condition, which is there to spare them
 _LEAST = 6  # prompts on a side, a third of which are for validation
 
 
@@ -101,14 +102,15 @@ def meets(
 
 
 def best_threshold(scores: Float[np.ndarray, " n"], positive: Bool[np.ndarray, " n"]) -> tuple[float, float]:
-    """The best mean of the two sides' accuracies, and its threshold: the middle of the widest gap that gives it."""
+    """The best mean of the two sides' accuracies that lets few negatives pass, and the middle of its widest gap."""
     values = np.unique(scores)
     if len(values) < 2:
         raise DataError("The model reads all these prompts alike, so no condition can tell them apart.")
     middles = (values[1:] + values[:-1]) / 2
     above = scores[:, None] > middles
-    accuracies = (above[positive].mean(0) + 1 - above[~positive].mean(0)) / 2
-    best = np.lexsort([np.diff(values), accuracies.round(9)])[-1]
+    false = above[~positive].mean(0)
+    accuracies = (above[positive].mean(0) + 1 - false) / 2
+    best = np.lexsort([np.diff(values), accuracies.round(9), -np.maximum(false, _MOST_FALSE)])[-1]
     return float(accuracies[best]), float(middles[best])
 
 
