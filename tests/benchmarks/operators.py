@@ -182,7 +182,7 @@ def refusal(model, out):
             print(f"  {sample['question']} {sample['answer']!r}", flush=True)
 
 
-def speed(model, out, repeats=4):
+def speed(model, out, repeats=8):
     """CPU time, in rounds that run every steering once in a shuffled order. No answer ends early."""
     data, lm = few("optimism"), ModelAdapter.of(model)
     data = isv.load_concept(train=data.train[:64], validation=data.validation[:8], test=data.test)
