@@ -77,9 +77,9 @@ def decode(
 
     def tell(done_in_batch: float) -> None:
         nonlocal told
-        done = len(answers) + math.floor(64 * done_in_batch) / 64  # which adds up without rounding
-        advance(max(0.0, done - told))
-        told = max(told, done)
+        done = max(told, len(answers) + done_in_batch)  # a batch that ran out of memory starts again
+        advance(done - told)
+        told = done
 
     def group(i: int) -> Any:
         """Rows whose rotary frequencies change as they grow must all change at the same step."""

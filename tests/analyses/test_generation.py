@@ -43,7 +43,7 @@ def test_one_batch_holds_several_steerings(case):
 def test_progress_shows_before_a_batch_ends_and_adds_up(llama, batch_tokens):
     requests, told = [Request(tuple(llama.plain.ids(question))) for question in llama.questions[:5]], []
     decode(ModelAdapter(llama.model), requests, Sampling(7), batch_tokens, told.append)
-    assert (sum(told), min(told) >= 0, max(told) < 2) == (5, True, True)
+    assert (sum(told), min(told) >= 0, max(told) < 2) == (pytest.approx(5), True, True)
 
 
 def test_sampling_is_seeded_whatever_the_batch(case):
