@@ -15,14 +15,16 @@ from isv_lens.hooks.parts import Steer
 from isv_lens.scoring.effect import Effect, Reading, Sample
 
 _USES = {
-    "hooks": """With this folder on Python's path, and the model and tokenizer loaded by transformers:
+    "hooks": """With this folder on Python's path, and the model above loaded by transformers' `AutoModelForCausalLM`
+and `AutoTokenizer`:
 
 ```python
 import steering
 
 ids = steering.prompt(tokenizer, "Will it rain?").to(model.device)
 with steering.apply(model{mask}):
-    answer = model.generate(ids, max_new_tokens=64)
+    tokens = model.generate(ids, max_new_tokens=64)
+print(tokenizer.decode(tokens[0, ids.shape[1] :]))
 ```
 
 It refuses a model of another shape, but cannot tell a fine-tune from the model above.""",
@@ -111,8 +113,9 @@ def describe_effect(effect: Effect) -> list[str]:
 
 def describe_check(format: str, check: Check) -> str:
     return (
-        f"Passed: on {check.n_tokens} tokens in {check.dtype}, {_RELOADS[format]} gave the steered logits to "
-        f"{check.error:.1e} of their spread. The steering moves them by {check.effect:.1e}."
+        f"Passed: on {check.n_tokens} tokens in {check.dtype}, {_RELOADS[format]} gave isv-lens's steered logits. "
+        f"As shares of the logits' spread, its error is {check.error:.2g}, "
+        f"and the steering's effect {check.effect:.2g}."
     )
 
 

@@ -128,7 +128,7 @@ def test_models_that_fit_only_one_at_a_time_are_refused(pair, monkeypatch):
 def test_no_conclusion_is_drawn_from_a_bad_fit(pair):
     found = isv.features(*pair.models, **SMALL | {"size": 4, "k": 1, "passes": 1})
     assert (set(found.table["kind"]), found.table["confirmed"].any()) == ({"unclear"}, False)
-    assert "too badly" in found.summary()
+    assert all(words in " ".join(found.summary().split()) for words in ("too badly", "and 50% is needed"))
 
 
 def held_out(pair, n=14):
@@ -221,8 +221,8 @@ def test_models_of_other_widths_and_tokenizers_are_read_at_the_same_characters(p
     [
         ({"layer": 4}, "out of range: the model has layers 0 to 3"),
         ({"layer": -1}, "out of range"),
-        ({"texts": TEXTS[:5]}, "need at least 1,000 tokens beside those held out"),
-        ({"texts": []}, "these texts give 0"),
+        ({"texts": TEXTS[:5]}, "too little text.* needs at least 1,000 tokens"),
+        ({"texts": []}, "leaves 0 to train on"),
         ({"texts": "missing.txt"}, "there is no such file"),
         ({"size": 2000}, "need at least 4,000 tokens; --tokens is 3,000"),
         ({"k": 96}, "--k must be less"),

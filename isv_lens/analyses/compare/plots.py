@@ -46,7 +46,7 @@ def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: Sea
         axes += [(effect, row_axis(len(rows))), (x | {"range": [-0.04 * reach, 1.08 * reach]}, effect)]
         shapes += [theme.guide(panel, "x", 0), theme.guide(panel + 1, "y", 0), theme.guide(panel + 1, "x", limit)]
         titles += [
-            f"<b>{str(goal).capitalize()}</b>: {part}" for part in ("choices, on test", "strengths, on validation")
+            f"<b>{str(goal).capitalize()}</b>: {part}" for part in ("chosen, on test", "strengths, on validation")
         ]
     if not traces:
         return theme.nothing(
@@ -60,9 +60,9 @@ def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: Sea
     layout |= {"shapes": shapes, "annotations": layout["annotations"] + notes}
     layout["margin"]["l"] = 15
     subtitle = (
-        "Effect is the move towards the goal, with 95% intervals on test. On validation, up and left is better, and "
-        "the upright line is the limit. Hollow: over a limit on damage, or on validation too near one. "
-        "*: the best steering on validation."
+        "Effect is the move towards the goal, with 95% intervals on test. On validation, each line joins rising "
+        "strengths, and its large point was chosen. Up and left is better, and the upright line is the limit. "
+        "Hollow points break or nearly break a limit. *: the best steering on validation."
     )
     return theme.themed("Effect against damage", subtitle, traces, layout)
 

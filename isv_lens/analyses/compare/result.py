@@ -31,6 +31,7 @@ _TERMS = {
     "affine steering": "setting the amount of the concept, in place of adding to it",
     "conditional steering": "CAA on only those prompts that look like the concept's questions",
 }
+_FLIPPING = ("iti-rrf", "iti-adaptive")
 _FIRST = ["method", "goal", "score", "ci_low", "ci_high", "degraded", "capability", "drift", "best"]
 
 
@@ -136,6 +137,8 @@ class Comparison(Result):
             )
             yield f"Its damage: {damage(best)}."
             yield from _standings(best, [row for row in chosen if not row.best and row not in gated])
+        if flips := [f"{row.flipped} of {row.k} in {_name(row)}" for row in chosen if row.method in _FLIPPING]:
+            yield f"Vectors that are flipped: {listed(flips)}."
         for row in gated:
             quiz = "" if math.isnan(row.quiz_steered) else f" and {row.quiz_steered:.0%} of the quiz"
             yield (

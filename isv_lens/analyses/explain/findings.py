@@ -102,14 +102,14 @@ def _headline(trace: Trace, verdict: str) -> str:
 def _split(trace: Trace) -> Iterator[str]:
     total, slopes = trace.total, trace.paths.loc[trace.paths["step"] == 1, "slope"]
     yield (
-        f"Near alpha 0 its spoof score is {total.slope:+.3g} on {total.n_questions} questions: "
+        f"Under weak steering, near alpha 0, that slope is {total.slope:+.3g} on {total.n_questions} questions: "
         f"{slopes.clip(upper=0).sum():+.3g} from the paths that lower it, and {slopes.clip(lower=0).sum():+.3g} from "
         "those that raise it."
     )
     for path in trace.leading.head(1).itertuples():
         yield f"The leading one is {reader_name(path)}, with {estimate(path.slope, path.ci_low, path.ci_high, '+.3g')}."
         for onward in trace.onward(path).head(1).itertuples():
-            yield f"From there, the largest part, {onward.slope:+.3g}, goes to {reader_name(onward)}."
+            yield f"From there, the largest part of either sign, {onward.slope:+.3g}, goes to {reader_name(onward)}."
 
 
 def _check(trace: Trace) -> Iterator[str]:
@@ -157,8 +157,9 @@ def _behaviour(trace: Trace) -> Iterator[str]:
     first, last = (next(rows.itertuples()) for rows in (trace.leading, trace.leading.tail(1)))
     yield f"{slope}, led by {reader_name(first)} with {first.slope:+.3g}."
     yield (
-        f"At alpha ±{trace.alpha:g} it is {total.uncut:+.3g}, and {last.cut:+.3g} without "
-        f"{_the_leading(len(trace.leading))}, against {total.random:+.3g} without as many random ones."
+        f"At alpha ±{trace.alpha:g}, uncut, it is {estimate(total.uncut, total.uncut_low, total.uncut_high, '+.3g')}. "
+        f"Cutting {_the_leading(len(trace.leading))} leaves {last.cut:+.3g}, "
+        f"and cutting as many random ones leaves {total.random:+.3g}."
     )
     yield from _linearity(trace)
 

@@ -38,7 +38,7 @@ class Plan:
 
     def __str__(self) -> str:
         settings = self.settings
-        source = "your texts" if self.given else "the models' own answers"
+        source = "the given text" if self.given else "the models' own answers"
         work = f"{settings.tokens:,} tokens of {source}" if settings.schedule else f"given, on {source}"
         return f"Features: {settings.method} at layer {settings.layer}, {settings.size:,} features, {work}"
 
@@ -57,7 +57,7 @@ def plan_features(models: Sequence[Candidate], checkpoints: Sequence[Candidate],
     width = max(model.width for model in models)
     size = len(sae.decoders[0]) if sae else options.size or usual["widths"] * width
     tokens, needed = options.tokens or usual["tokens"], MIN_TOKENS if sae else max(MIN_TOKENS, 2 * size)
-    why = f"{size:,} features need at least {needed:,} tokens"
+    why = f"{f'{size:,} features need' if needed > MIN_TOKENS else 'A dictionary needs'} at least {needed:,} tokens"
     if tokens < needed:
         raise InputError(f"{why}; --tokens is {tokens:,}.")
     _check_room(models, 0 if sae else size)
@@ -69,7 +69,10 @@ def plan_features(models: Sequence[Candidate], checkpoints: Sequence[Candidate],
         parts = [source for source in (options.texts, options.new_texts) if source is not None]
         texts = GivenTexts([documents_of(part, options.context, options.seed) for part in parts], tokenization, tokens)
         if (tokens := texts.tokens) < needed:
-            raise DataError(f"{why} beside those held out, and these texts give {tokens:,}. Give more text.")
+            held = sum(passage.n_samples for passage in texts.held_out())
+            raise DataError(
+                f"There is too little text: {held:,} tokens are held out, which leaves {tokens:,} to train on. {why}."
+            )
     settings = FeatureSettings(
         method=method,
         n_models=len(models),

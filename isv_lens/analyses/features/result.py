@@ -192,7 +192,7 @@ class Features(Result):
                 Column("frequency", "frequency", "{frequency:.2%}"),
                 Column("share", "share", "{share:.2%}"),
                 *(Column(name, name, f"{{{name}:+.3f}}") for name in ("effect", "random")),
-                Column("confirmed", "confirmed", lambda row: "yes" if row.confirmed else "no"),
+                Column("confirmed", "confirmed", _confirmed),
                 Column(tokens, tokens.replace("_", " "), lambda row: _first_tokens(getattr(row, tokens))),
             ]
             of = "the difference between the models" if self.mean_difference else "its model's variance"
@@ -212,7 +212,9 @@ class Features(Result):
         where = f"layer {settings.layer} of {' and '.join(self._names)}"
         if not self.fits:
             yield f"The dictionary fits {where} too badly to draw conclusions from."
-            yield f"It must explain {MIN_VARIANCE:.0%} of the variance and recover {MIN_RECOVERED:.0%} of the loss."
+            for name, least in (("variance_explained", MIN_VARIANCE), ("loss_recovered", MIN_RECOVERED)):
+                if (worst := self.fit[name].min()) < least:
+                    yield f"The {name.replace('_', ' ')} is {worst:.1%}, and {least:.0%} is needed."
             yield "Give it more --tokens, or a larger --size and --k." if settings.schedule else "Is it this model's?"
             return
         confirmed, n_tested = table[table["confirmed"]], table["effect"].notna().sum()
@@ -251,6 +253,10 @@ class Features(Result):
         state = f"{self.table['confirmed'].sum()} confirmed" if self.fits else "a bad fit"
         models, settings = " against ".join(self._names), self.settings
         return f"Features({models}, layer {settings.layer}, {settings.method}: {settings.size:,} features, {state})"
+
+
+def _confirmed(row: Any) -> str:
+    return "yes" if row.confirmed else "not tested" if np.isnan(row.effect) else "no"
 
 
 def _first_tokens(tokens: str) -> str:
