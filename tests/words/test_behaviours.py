@@ -45,7 +45,7 @@ def test_the_command_finds_a_planted_difference_on_held_out_prompts(run, server,
     assert not server.calls
     assert not (tmp_path / "runs").exists()
     result, folder = run(*line), tmp_path / "runs" / "quiet-vs-loud.csv" / "behaviours"
-    assert "The answer of loud.csv more often uses capitals." in result.out
+    assert "More often, the answer of loud.csv uses capitals." in result.out
     first, second = pd.read_csv(folder / "behaviours.csv").iloc[:, :6].to_numpy().tolist()
     assert first == ["uses capitals", "other", 1, 1, pytest.approx(2**-16), True]
     assert second == ["is calm", "model", 0, pytest.approx(np.nan, nan_ok=True), 1, False]

@@ -91,7 +91,7 @@ class Behaviours(Result):
     def _example(self, i: int, row: pd.Series) -> list[str]:
         pair, opposite = self.examples(i).iloc[0], "other" if row["side"] == "model" else "model"
         return [
-            f"The answer of {self._sides[row['side']]} more often {row['hypothesis']}.",
+            f"More often, the answer of {self._sides[row['side']]} {row['hypothesis']}.",
             f"Asked {pair['question'][:120]!r}, it said {pair[row['side']][:120]!r}, against {pair[opposite][:120]!r}.",
         ]
 
