@@ -1,6 +1,5 @@
 """A small model and small files, in place of those that the manual names."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -11,30 +10,15 @@ from isv_lens.models.planning import ALIASES
 from tests.support import tiny
 
 
-def small_tokenizer(source, folder, size=4096):
-    """With the few whole words that the model's rules and the manual's patching need."""
-    hf.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-    file = Path(folder, "tokenizer.json")
-    stored = json.loads(file.read_text())
-    vocabulary = stored["model"]["vocab"] = {token: i for token, i in stored["model"]["vocab"].items() if i < size}
-    stored["model"]["merges"] = [pair for pair in stored["model"]["merges"] if "".join(pair) in vocabulary]
-    file.write_text(json.dumps(stored))
-    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(["Sorry", "Joy", " France", " Italy"])
-    return tokenizer
-
-
 def save_model(folder, seed=0):
-    """Six narrow and random layers, with SmolLM2-135M's heads and the commonest of its tokens.
+    """Six narrow and random layers, with SmolLM2-135M's heads and tokenizer.
 
     It answers "Sorry", or "Joy" if its stream is steered towards the exclamation mark of the positive answers.
     """
     source = ALIASES["smollm2-135m"]
-    tokenizer = small_tokenizer(source, folder)
     sizes = {"hidden_size": 36, "head_dim": 4, "intermediate_size": 48, "num_hidden_layers": 6}
-    sizes["vocab_size"] = len(tokenizer)
     model = tiny.random_model(hf.AutoConfig.from_pretrained(source, tie_word_embeddings=False, **sizes), seed)
-    model = model.float().requires_grad_(False)
+    model, tokenizer = model.float().requires_grad_(False), hf.AutoTokenizer.from_pretrained(source)
     embedding, unembedding = model.model.embed_tokens.weight, model.lm_head.weight
     sorry, joy, newline, mark = (tokenizer.encode(text)[0] for text in ("Sorry", "Joy", "\n", "!"))
     unembedding[[sorry, joy]] = 0
