@@ -57,6 +57,12 @@ def test_a_weaker_setting_wins_where_the_effect_peaks_early(choose, monkeypatch)
     assert choose(lambda k, alpha: k / 100 - (alpha and abs(np.log(alpha))))[0] == (6, 1)
 
 
+def test_a_stronger_setting_returns_if_the_weaker_one_that_beat_it_loops(choose, monkeypatch):
+    script_quiz(monkeypatch, lambda i, steering: abs(alpha_of(steering)) <= 2)
+    script_texts(monkeypatch, lambda steering, n: 0.2 * (abs(alpha_of(steering)) == 1))
+    assert choose(lambda k, alpha: k / 100 + {1: 2, 2: 1}.get(alpha, 0))[0] == (6, 2)
+
+
 @pytest.mark.parametrize("share", [0.2, 1.0])
 def test_loops_limit_a_setting_that_the_quiz_allows(choose, monkeypatch, share):
     script_quiz(monkeypatch, lambda i, steering: True)

@@ -27,6 +27,6 @@ def verdicts_figure(table: pd.DataFrame, names: dict[str, str]) -> go.Figure:
     x = {"title": "Pairs in which it fits this side better", "range": [-most, most], "tickvals": ticks}
     labels = ["<br>".join(map(theme.plain, _LABEL.wrap(text))) for text in table["hypothesis"]]
     y = {"tickvals": places, "ticktext": labels, "range": [len(table) - 0.5, -0.5]}
-    layout = theme.panels([(x | {"ticktext": list(map(abs, ticks))}, y)], height=50 * len(table))
+    layout = theme.panels([(x | {"ticktext": list(map(abs, ticks))}, y)], height=60 * len(table))
     layout |= {"barmode": "relative", "shapes": [theme.guide(0, "x", 0)]}
     return theme.themed(title, "On held-out prompts. Faint: the hypothesis was not accepted.", traces, layout)

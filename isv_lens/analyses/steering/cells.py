@@ -58,6 +58,7 @@ class Line:
     neutral: float = 0
     tried: dict[int, Cell] = field(default_factory=dict)
     at: int = 0  # the strength that the race has come to
+    passed_over: list[int] = field(default_factory=list)  # sound strengths that it left for a weaker one
 
     def __getitem__(self, i: int) -> Cell:
         if i not in self.tried:

@@ -104,6 +104,7 @@ def _prefer_weaker(limits: Limits, lines: Sequence[Line]) -> None:
         limits.seem_sound([line[half] for line, half in pairs if math.isnan(line[half].capability)])
         better = [(line, half) for line, half in pairs if half < line.at and _is_better(line[half], line.cell)]
         for line, half in better:
+            line.passed_over.append(line.at)
             line.at = half
         lines, extra = [line for line, half in better if half], []
 
@@ -122,7 +123,7 @@ def _is_better(weaker: Cell, stronger: Cell) -> bool:
 
 
 def _confirm(limits: Limits, ranked: dict[Contest, list[Line]]) -> None:
-    """Each leader in full. One over a limit gives way to its line's next weaker setting, and then to the next line."""
+    """Each leader in full. One over a limit gives way to the setting that it beat, a weaker one, or the next line."""
     evaluator = limits.damage.evaluator
     while waiting := {c: lines[0] for c in ranked if not c.chosen and (lines := [x for x in ranked[c] if x.at >= 0])}:
         cells = [line.cell for line in waiting.values()]
@@ -134,7 +135,7 @@ def _confirm(limits: Limits, ranked: dict[Contest, list[Line]]) -> None:
             cell.record(evaluator, outcome, unsteered)
         for contest, line in waiting.items():
             if line.cell.degraded or math.isnan(line.cell.score):
-                line.at -= 1
+                line.at = line.passed_over.pop() if line.passed_over else line.at - 1
             else:
                 contest.chosen = line.cell
 
