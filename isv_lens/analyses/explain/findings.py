@@ -102,7 +102,7 @@ def _headline(trace: Trace, verdict: str) -> str:
 def _split(trace: Trace) -> Iterator[str]:
     total, slopes = trace.total, trace.paths.loc[trace.paths["step"] == 1, "slope"]
     yield (
-        f"Under weak steering, near alpha 0, that slope is {total.slope:+.3g} on {total.n_questions} questions: "
+        f"Under weak steering, near alpha 0, the slope is {total.slope:+.3g} on {total.n_questions} questions: "
         f"{slopes.clip(upper=0).sum():+.3g} from the paths that lower it, and {slopes.clip(lower=0).sum():+.3g} from "
         "those that raise it."
     )

@@ -57,7 +57,8 @@ def plan_features(models: Sequence[Candidate], checkpoints: Sequence[Candidate],
     width = max(model.width for model in models)
     size = len(sae.decoders[0]) if sae else options.size or usual["widths"] * width
     tokens, needed = options.tokens or usual["tokens"], MIN_TOKENS if sae else max(MIN_TOKENS, 2 * size)
-    why = f"{f'{size:,} features need' if needed > MIN_TOKENS else 'A dictionary needs'} at least {needed:,} tokens"
+    needs = f"{size:,} features need" if needed > MIN_TOKENS else "A dictionary needs"
+    why = f"{needs} at least {needed:,} tokens"
     if tokens < needed:
         raise InputError(f"{why}; --tokens is {tokens:,}.")
     _check_room(models, 0 if sae else size)
