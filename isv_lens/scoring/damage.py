@@ -59,7 +59,8 @@ def settle(
 ) -> list[Harm]:
     """Count on ever more answers, each treatment until its evidence decides. Otherwise the share of all does."""
     harms, undecided = [Harm()] * len(treatments), list(range(len(treatments)))
-    for n in sorted({min(size, n_answers) for size in (first, *range(_BLOCK, n_answers + _BLOCK, _BLOCK))}):
+    # A few last answers join the block before, since a batch of their own would take about as long as that block.
+    for n in sorted({min(first, n_answers), *range(_BLOCK, n_answers - _BLOCK // 3, _BLOCK), n_answers}):
         for i, harm in zip(undecided, count([treatments[i] for i in undecided], n) if undecided else (), strict=True):
             harms[i] = harm
         undecided = [i for i in undecided if not harms[i].decides(limit, n)]

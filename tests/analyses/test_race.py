@@ -82,6 +82,12 @@ def test_the_next_line_takes_over_from_one_that_loops_at_every_strength(choose, 
     assert choose(lambda k, alpha: alpha + k / 100)[0] == (4, 0.25)
 
 
+def test_a_leader_that_loops_until_it_is_weak_is_overtaken(choose, monkeypatch):
+    script_quiz(monkeypatch, lambda i, steering: abs(alpha_of(steering)) <= 2)
+    script_texts(monkeypatch, lambda steering, n: 0.2 * (len(steering) == 6 and abs(alpha_of(steering)) > 0.5))
+    assert choose(lambda k, alpha: alpha + k / 100)[0] == (4, 2)
+
+
 def test_a_line_that_led_by_luck_is_overtaken(choose, monkeypatch):
     def knows(i, steering):
         return abs(alpha_of(steering)) <= (2 if len(steering) != 6 else 8 if i < 48 else 0.5)

@@ -5,7 +5,7 @@ and only each contest's leading line is measured in full. All contests take each
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -21,10 +21,16 @@ _CONTENDERS = 3  # lines that may still overtake a leader
 
 def race(limits: Limits, contests: Sequence[Contest]) -> None:
     _find_edges(limits, [line for contest in contests for line in contest.lines])
-    ranked = _rank(limits, contests)
-    _verify_leaders(limits, ranked)
-    _prefer_weaker(limits, [lines[0] for lines in ranked if lines])
-    _confirm(limits, dict(zip(contests, ranked, strict=True)))
+    ranked = dict(zip(contests, _rank(limits, contests), strict=True))
+    verified: set[Line] = set()
+    tuned: set[Line] = set()
+    while waiting := {contest: lines for contest, lines in ranked.items() if lines and not contest.chosen}:
+        _verify_leaders(limits, list(waiting.values()), verified)
+        leaders = {contest: lines[0] for contest, lines in waiting.items() if lines}
+        _prefer_weaker(limits, [line for line in leaders.values() if line not in tuned])
+        tuned.update(leaders.values())
+        _confirm(limits, leaders)
+        _let_overtake(limits, [waiting[contest] for contest in leaders if not contest.chosen])
 
 
 def expected_tokens(lines: Sequence[int], n_questions: int) -> float:
@@ -67,17 +73,21 @@ def _standing(line: Line) -> tuple[bool, float]:
     return line.cell.degraded, -np.nan_to_num(line.cell.effect)
 
 
-def _verify_leaders(limits: Limits, ranked: Sequence[list[Line]]) -> None:
-    """A line may have led only because it passed the first quiz questions by luck. Lowered, it must lead again."""
-    verified: set[Line] = set()
+def _verify_leaders(limits: Limits, ranked: Sequence[list[Line]], verified: set[Line]) -> None:
+    """A line may have led only because it passed the first quiz questions by luck."""
     while before := {lines[0]: lines[0].at for lines in ranked if lines and lines[0] not in verified}:
         _climb(limits, list(before))
         verified.update(before)
-        lowered = [line for line, at in before.items() if line.at < at]
-        _glance(limits, [line.cell for line in lowered if line.at >= 0], _FINAL_HEAT)
-        for lines in (lines for lines in ranked if lines and lines[0] in lowered):
-            lines[:] = [line for line in lines if line.at >= 0]
-            lines[:_CONTENDERS] = sorted(lines[:_CONTENDERS], key=_standing)
+        _let_overtake(limits, [lines for lines in ranked if lines and lines[0].at < before.get(lines[0], -1)])
+
+
+def _let_overtake(limits: Limits, ranked: Sequence[list[Line]]) -> None:
+    """These leaders had to give up their strength, so they must win again. One with no strength left is out."""
+    for lines in ranked:
+        lines[:] = [line for line in lines if line.at >= 0]
+    _glance(limits, [lines[0].cell for lines in ranked if len(lines) > 1], _FINAL_HEAT)
+    for lines in ranked:
+        lines[:_CONTENDERS] = sorted(lines[:_CONTENDERS], key=_standing)
 
 
 def _climb(limits: Limits, lines: Sequence[Line]) -> None:
@@ -122,22 +132,22 @@ def _is_better(weaker: Cell, stronger: Cell) -> bool:
     return bool(leads.mean() > leads.std() / math.sqrt(len(leads)))
 
 
-def _confirm(limits: Limits, ranked: dict[Contest, list[Line]]) -> None:
-    """Each leader in full. One over a limit gives way to the setting that it beat, a weaker one, or the next line."""
-    evaluator = limits.damage.evaluator
-    while waiting := {c: lines[0] for c in ranked if not c.chosen and (lines := [x for x in ranked[c] if x.at >= 0])}:
-        cells = [line.cell for line in waiting.values()]
-        for check in (limits.check_capability, limits.check_text):
-            check([cell for cell in cells if not cell.degraded])
-        sound = [cell for cell in cells if not cell.degraded]
-        unsteered, *outcomes = evaluator.each_outcome([(), *treatments(sound)])
-        for cell, outcome in zip(sound, outcomes, strict=True):
-            cell.record(evaluator, outcome, unsteered)
-        for contest, line in waiting.items():
-            if line.cell.degraded or math.isnan(line.cell.score):
-                line.at = line.passed_over.pop() if line.passed_over else line.at - 1
-            else:
-                contest.chosen = line.cell
+def _confirm(limits: Limits, leaders: Mapping[Contest, Line]) -> None:
+    """Each leader in full. One that is over a limit moves to the strength that it beat, or to a weaker one."""
+    evaluator, cells = limits.damage.evaluator, [line.cell for line in leaders.values()]
+    for check in (limits.check_capability, limits.check_text):
+        check([cell for cell in cells if not cell.degraded])
+    sound = [cell for cell in cells if not cell.degraded]
+    unsteered, *outcomes = evaluator.each_outcome([(), *treatments(sound)])
+    for cell, outcome in zip(sound, outcomes, strict=True):
+        cell.record(evaluator, outcome, unsteered)
+    for contest, line in leaders.items():
+        if not (line.cell.degraded or math.isnan(line.cell.score)):
+            contest.chosen = line.cell
+            continue
+        line.at = line.passed_over.pop() if line.passed_over else line.at - 1
+        while line.at >= 0 and line.cell.degraded:
+            line.at -= 1
 
 
 def _glance(limits: Limits, cells: Sequence[Cell], n: int) -> None:
