@@ -22,9 +22,9 @@ def choose(cases):
     case = cases("llama")
     scores = case.response().spoof_scores(case.vectors.shape.all_heads(), "gradient")
 
-    def run(rule, reads_text=False):
+    def run(rule, reads_text=False, ks=KS):
         scorer = Scripted(lambda s: rule(len(s), abs(alpha_of(s))), reads_text)
-        options = {"ks": KS, "alphas": CPU_ALPHAS, "goals": "promote", "progress": False}
+        options = {"ks": ks, "alphas": CPU_ALPHAS, "goals": "promote", "progress": False}
         found = isv.search_iti(case.model, case.vectors, case.concept, scores, scorer, **options)
         row = found.table.set_index("method").loc["iti"]
         return (row.k, row.alpha), found.grid.query("method == 'iti'")
@@ -86,6 +86,18 @@ def test_a_leader_that_loops_until_it_is_weak_is_overtaken(choose, monkeypatch):
     script_quiz(monkeypatch, lambda i, steering: abs(alpha_of(steering)) <= 2)
     script_texts(monkeypatch, lambda steering, n: 0.2 * (len(steering) == 6 and abs(alpha_of(steering)) > 0.5))
     assert choose(lambda k, alpha: alpha + k / 100)[0] == (4, 2)
+
+
+def test_a_leader_that_loops_at_two_strengths_still_wins_below_them(choose, monkeypatch):
+    script_quiz(monkeypatch, lambda i, steering: abs(alpha_of(steering)) <= (1 if i in (0, 2, 4) else 4))
+    script_texts(monkeypatch, lambda steering, n: float(len(steering) == 6 and abs(alpha_of(steering)) > 2))
+    assert choose(lambda k, alpha: alpha * (1 if k == 6 else 0.01))[0] == (6, 2)
+
+
+def test_an_early_peak_is_found_below_a_strength_that_loops(choose, monkeypatch):
+    script_quiz(monkeypatch, lambda i, steering: True)
+    script_texts(monkeypatch, lambda steering, n: float(abs(alpha_of(steering)) > 4))
+    assert choose(lambda k, alpha: -(alpha and abs(np.log(alpha))), ks=[6])[0] == (6, 1)
 
 
 def test_a_line_that_led_by_luck_is_overtaken(choose, monkeypatch):

@@ -28,7 +28,7 @@ def race(limits: Limits, contests: Sequence[Contest]) -> None:
         _verify_leaders(limits, list(waiting.values()), verified)
         leaders = {contest: lines[0] for contest, lines in waiting.items() if lines}
         _prefer_weaker(limits, [line for line in leaders.values() if line not in tuned])
-        tuned.update(leaders.values())
+        tuned.update(line for line in leaders.values() if not line.cell.degraded)
         _confirm(limits, leaders)
         _let_overtake(limits, [waiting[contest] for contest in leaders if not contest.chosen])
 
@@ -58,15 +58,20 @@ def _rank(limits: Limits, contests: Sequence[Contest]) -> list[list[Line]]:
     ranked = [[line for line in contest.lines if not line.cell.degraded] for contest in contests]
     running, n = list(map(len, ranked)), _FIRST_HEAT
     while heat := [line for lines, m in zip(ranked, running, strict=True) if m > 1 for line in lines[:m]]:
-        while heat:  # the quiz misses damage that shows only on the concept's questions
-            _glance(limits, [line.cell for line in heat], n)
-            heat = [line for line in heat if line.cell.degraded and line.at > 0]
-            for line in heat:
-                line.at -= 1
+        _run_heat(limits, heat, n)
         for lines, m in zip(ranked, running, strict=True):
             lines[:m] = sorted(lines[:m], key=_standing)
         running, n = [max(math.ceil(m / 2), min(m, 2) * (n < _FINAL_HEAT)) for m in running], 2 * n
     return ranked
+
+
+def _run_heat(limits: Limits, lines: Sequence[Line], n: int) -> None:
+    """The quiz misses damage that shows only on the concept's questions. A line that shows some moves down."""
+    while lines:
+        _glance(limits, [line.cell for line in lines], n)
+        lines = [line for line in lines if line.cell.degraded and line.at > 0]
+        for line in lines:
+            line.at -= 1
 
 
 def _standing(line: Line) -> tuple[bool, float]:
@@ -85,7 +90,7 @@ def _let_overtake(limits: Limits, ranked: Sequence[list[Line]]) -> None:
     """These leaders had to give up their strength, so they must win again. One with no strength left is out."""
     for lines in ranked:
         lines[:] = [line for line in lines if line.at >= 0]
-    _glance(limits, [lines[0].cell for lines in ranked if len(lines) > 1], _FINAL_HEAT)
+    _run_heat(limits, [line for lines in ranked if len(lines) > 1 for line in lines[:_CONTENDERS]], _FINAL_HEAT)
     for lines in ranked:
         lines[:_CONTENDERS] = sorted(lines[:_CONTENDERS], key=_standing)
 
@@ -142,12 +147,10 @@ def _confirm(limits: Limits, leaders: Mapping[Contest, Line]) -> None:
     for cell, outcome in zip(sound, outcomes, strict=True):
         cell.record(evaluator, outcome, unsteered)
     for contest, line in leaders.items():
-        if not (line.cell.degraded or math.isnan(line.cell.score)):
+        if line.cell.degraded or math.isnan(line.cell.score):
+            line.at = line.passed_over.pop() if line.passed_over else line.at - 1
+        else:
             contest.chosen = line.cell
-            continue
-        line.at = line.passed_over.pop() if line.passed_over else line.at - 1
-        while line.at >= 0 and line.cell.degraded:
-            line.at -= 1
 
 
 def _glance(limits: Limits, cells: Sequence[Cell], n: int) -> None:
