@@ -100,17 +100,21 @@ class Cache:
         work: Callable[[C, Sequence[U]], Sequence[Any]],
         units: Sequence[U],
         at_once: int,
-        advance: Callable[[int], object] = lambda n: None,
+        advance: Callable[[list[str], bool], object] = lambda keys, stored: None,
     ) -> list[Any]:
-        """As `map`, for units that are too small to run alone: `work` takes several. `advance` is told how many."""
+        """As `map`, for units that are too small to run alone: `work` takes several.
+
+        `advance` is told the keys of those that were stored, and then of each group that is done.
+        """
         keys = [digest([self.scope, unit]) for unit in units]
         values, unit_of = {key: self.store.get(key) for key in keys}, dict(zip(keys, units, strict=True))
         missing = [key for key, value in values.items() if value is None]
+        advance([key for key, value in values.items() if value is not None], True)
         groups = [missing[i : i + at_once] for i in range(0, len(missing), at_once)]
         grouped = [[unit_of[key] for key in group] for group in groups]
         for done, results in self.workers.map(context, work, grouped) if groups else ():
             values |= {key: self._keep(key, result) for key, result in zip(groups[done], results, strict=True)}
-            advance(len(results))
+            advance(groups[done], False)
         return [values[key] for key in keys]
 
     def lacks[U](self, units: Sequence[U]) -> list[U]:

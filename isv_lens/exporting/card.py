@@ -43,6 +43,9 @@ _RELOADS = {
     "weights": "this folder as transformers loads it",
     "gguf": "the file, read back and added to a Hugging Face model where llama.cpp adds it,",
 }
+_CONDITIONAL = (
+    "Those figures count the prompts that its condition leaves unsteered, so they understate the damage to the others."
+)
 _WHOLE_MODEL = (
     "The checkpoint goes further: that direction is projected out of every matrix that writes to the residual stream, "
     "the embedding included. The effect and the check below are of this whole-model ablation."
@@ -73,6 +76,7 @@ def write_card(
         *[_WHOLE_MODEL] * whole_model,
         "## Measured effect",
         *describe_effect(effect),
+        *[_CONDITIONAL] * any(item.conditions for item in bundle.interventions),
         *["The answers below are cut at a fixed length, or where they began to loop."] * bool(effect.samples),
         *map(_sample, effect.samples),
         "## Use",

@@ -1,4 +1,4 @@
-"""The effect that stands on the card: the ITI search's own, or one that is measured now."""
+"""The effect that stands on the card: a search's own, or one that is measured now."""
 
 import math
 import warnings
@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from isv_lens.core import stats
+from isv_lens.core.cache import digest
 from isv_lens.core.errors import DataError, SlowRouteWarning
 from isv_lens.core.provenance import Provenance
 from isv_lens.data import Concept, Row, load_concept
@@ -25,12 +26,12 @@ N_QUESTIONS, N_GENERATED = 64, 12
 
 
 def recorded_effect(bundle: Bundle, lm: ModelAdapter) -> Effect | None:
-    """What the search measured, unless the bundle has since been scaled, added to or moved to another model."""
-    part, *others = bundle.parts
-    if others or not isinstance(part, Steer) or "effect" not in part.settings:
+    """What the search measured, unless the bundle has since been scaled, added to, split or moved to another model."""
+    records = [part.settings.get("effect") if isinstance(part, Steer) else None for part in bundle.parts]
+    if not records[0] or len(set(map(digest, records))) > 1:
         return None
-    effect = Effect(**part.settings["effect"])
-    return None if bundle.model.differences(lm.info) else effect
+    effect = Effect(**records[0])
+    return None if effect.n_parts != len(records) or bundle.model.differences(lm.info) else effect
 
 
 def own_concept(provenance: Provenance) -> Concept | None:

@@ -30,6 +30,7 @@ class Effect(Record):
     limits: str | None = None  # whether a search's choice kept to its limits on damage, on test
     goal: str | None = None  # of that search
     lead: tuple[float, float, float] | None = None  # towards it, paired by question, with the 95% interval
+    n_parts: int = 1  # of the bundle. Each holds this record, which is true only of them all
     # The rest needs a concept's rows.
     concept: str | None = None
     scorer: str | None = None

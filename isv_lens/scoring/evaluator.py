@@ -19,7 +19,7 @@ from isv_lens.scoring.fluency import CLEARLY_DEGRADED
 from isv_lens.scoring.format_1 import carry_over
 from isv_lens.scoring.prompting import Prompting, Treatment
 from isv_lens.scoring.protocol import Grader
-from isv_lens.scoring.writer import Writer
+from isv_lens.scoring.writer import Writer, untold
 
 CHECK_QUESTIONS = 24  # on which a choice is checked by generating
 _UNITS_AT_ONCE = 16
@@ -61,7 +61,7 @@ class Evaluator:
     task: Task
     scorer: Scorer
     cache: Cache = field(default_factory=Cache)
-    written: Callable[[float], object] = float  # as `Writer.advance`
+    written: Callable[[float, bool], object] = untold  # as `Writer.advance`
     _gaps: dict[str, dict[str, int]] = field(default_factory=dict, init=False)  # by steering
 
     def outcomes(self, steerings: Unit) -> list[Outcome]:
@@ -147,7 +147,7 @@ class Evaluator:
         generate = partial(_Measurer.answers, n_tokens=grader.max_new_tokens)
         for i, answers in self._cache.within(answers=grader.max_new_tokens).each(self._measurer, generate, units):
             graded[i] = grader.grade(self.task, units[i], answers)
-            self.written(2 * sum(map(len, answers)) * grader.max_new_tokens)
+            self.written(2 * sum(map(len, answers)) * grader.max_new_tokens, False)
             advance(i)
         return graded
 

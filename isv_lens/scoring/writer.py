@@ -15,13 +15,19 @@ from isv_lens.scoring.protocol import Task
 
 BLOCK = 8  # questions whose answers are kept together
 _BLOCKS_AT_ONCE = {True: 32, False: 128}  # on a CPU, and on a GPU
+Advance = Callable[[float, bool], object]  # is told about how many tokens are done, and whether an earlier run did them
+
+
+def untold(tokens: float, earlier: bool) -> None:
+    """Where no progress is shown."""
 
 
 @dataclass(frozen=True, eq=False)
 class Writer:
     task: Task
     cache: Cache = field(default_factory=Cache)
-    advance: Callable[[float], object] = float  # is told about how many tokens each finished step ran
+    advance: Advance = untold
+    _met: set[str] = field(default_factory=set, init=False)  # blocks are read many times, and count once
 
     def reports(
         self, treatments: Sequence[Treatment], prompts: Sequence[Prompt], brief: bool = False
@@ -53,12 +59,17 @@ class Writer:
             values = iter(work(task, [(treatment, item) for treatment, block in units for item in block]))
             return [list(islice(values, len(block))) for _, block in units]
 
+        def tell(keys: list[str], stored: bool) -> None:
+            if new := set(keys) - self._met:
+                self._met.update(new)
+                self.advance(len(new) * BLOCK * n_tokens * (2 if what.get("loss") else 1), stored)
+
         values = self._cache.within(**what, tokens=n_tokens).map_together(
             self.task,
             by_block,
             [(treatment, block) for treatment in treatments for block in blocks],
             _BLOCKS_AT_ONCE[self.task.lm.device.type == "cpu"],
-            lambda n_blocks: self.advance(n_blocks * BLOCK * n_tokens * (2 if what.get("loss") else 1)),
+            tell,
         )
         return [list(chain(*values[i * len(blocks) : (i + 1) * len(blocks)])) for i in range(len(treatments))]
 

@@ -13,10 +13,12 @@ from isv_lens.analyses.compare import adaptive
 from isv_lens.analyses.steering.cells import effects
 from isv_lens.core.errors import InputError
 from isv_lens.data import examples
+from isv_lens.exporting.effect import recorded_effect
+from isv_lens.models.adapter import ModelAdapter
 from isv_lens.scoring import drift
 from tests.support import constructed, tiny
 from tests.support.case import MIN_AUC
-from tests.support.scripted import alpha_of, script_quiz
+from tests.support.scripted import alpha_of, script_quiz, script_texts
 
 COLUMNS = ["method", "goal", "score", "ci_low", "ci_high", "degraded", "capability", "drift", "best"]
 SMALL = {"ks": [4], "alphas": [1, 4], "steps": 1, "max_questions": 8, "max_test_questions": 8}
@@ -126,6 +128,32 @@ def test_a_bundle_with_no_clear_effect_on_test_warns_when_it_is_loaded(llama, tm
     with warnings.catch_warnings(record=True, action="always") as caught:
         isv.load_bundle(tmp_path / "b")
     assert ["not clearly better" in str(warning.message) for warning in caught] == [True] * n_warnings
+
+
+def test_a_sum_of_bundles_keeps_its_verdict_and_none_of_its_parts_does(llama, monkeypatch, tmp_path):
+    script_quiz(monkeypatch, lambda i, steering: not (steering and i % 2))
+    both = isv.steer(llama.vectors, (0, 1)) + isv.steer(llama.vectors, (2, 3))
+    found = isv.Run(llama.model, llama.concept).compare(methods=[], bundles={"both": both}, scorer=letters, **SMALL)
+    with pytest.warns(UserWarning, match="broke its search's limits"):
+        chosen = isv.load_bundle(found.bundles["both-promote"].save(tmp_path / "both"))
+    others = isv.Bundle(chosen.parts[:1]), isv.Bundle(chosen.parts[:1]) + isv.steer(llama.vectors, (2, 3))
+    assert recorded_effect(chosen, ModelAdapter(llama.model)).limits == "failed"
+    assert [recorded_effect(other, ModelAdapter(llama.model)) for other in others] == [None, None]
+
+
+def test_a_bundle_from_another_split_may_have_seen_the_test_rows(llama):
+    bundle, concept = isv.iti(llama.vectors, 2, 1), llama.concept
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        isv.evaluate(llama.model, concept, {"mine": bundle}, letters)
+    with pytest.warns(UserWarning, match="mine was fitted on another split"):
+        isv.evaluate(llama.model, replace(concept, train=concept.test, test=concept.train), {"mine": bundle}, letters)
+
+
+def test_without_a_quiz_the_figure_shows_what_steering_adds_to_the_usual_loops(model, monkeypatch):
+    script_texts(monkeypatch, lambda steering, n: 0.02 * bool(steering), usual=0.3)
+    run = isv.Run(model, constructed.concept())
+    figure = run.compare(scorer="likelihood", methods="iti-rrf", min_capability=0, **SMALL).plot()
+    assert {x for trace in figure.data if trace.mode == "lines+markers" for x in np.round(trace.x, 9)} == {0, 0.02}
 
 
 def test_a_search_that_no_quiz_could_limit_says_so(model, monkeypatch):

@@ -146,6 +146,9 @@ def test_a_bundle_that_escapes_the_quiz_is_not_best(llama, compare, monkeypatch)
     summary = " ".join(found.summary().split())
     assert "gated acts on 50% of the test questions" in summary
     assert "behind" not in summary
+    alone = isv.evaluate(llama.model, llama.concept, {"plain": plain, "gated": plain.when(condition)}, "likelihood")
+    assert alone.test_steered.isna().tolist() == [True, False]
+    assert alone.loc[1, ["quiz_steered", "test_steered"]].tolist() == [share, 0.5]
 
 
 def test_no_bundles_scores_pass_as_those_of_adding_the_vectors(llama):

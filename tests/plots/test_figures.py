@@ -148,6 +148,16 @@ def test_the_comparison_draws_each_score_and_its_interval_under_its_label():
         assert label.text.startswith(f"<b>{point.name}</b> {row.score:.3f}")
 
 
+def test_the_grid_crosses_a_cell_that_lost_too_much_of_the_quiz():
+    settings = made.search.settings.model_copy(update={"min_capability": 0.9})
+    grid = made.search.grid.assign(degraded=False, degraded_share=np.nan, capability=0.9)
+    grid.loc[0, "capability"] = 15 / 24
+    figure = replace(made.search, settings=settings, grid=grid).plot("grid")
+    assert sum(len(trace.x) for trace in figure.data if getattr(trace, "mode", "") == "markers") == 1
+    hover = [text for trace in figure.data if getattr(trace, "mode", "") == "text" for text in trace.hovertext]
+    assert ("capability 62%" in hover[0], any("nan" in text for text in hover)) == (True, False)
+
+
 def test_the_grid_gives_a_degraded_cell_no_colour_and_both_methods_one_scale():
     figure = made.search.plot("grid")
     grounds, maps = (traces(figure, type="heatmap")[i::2] for i in (0, 1))

@@ -24,11 +24,12 @@ class Scripted:
         return lambda steerings: [outcome(steering) for steering in steerings]
 
 
-def script_texts(monkeypatch, excess):
+def script_texts(monkeypatch, excess, usual=0):
     """Make the check on generated text report `excess(steering, n_questions)`."""
 
     def reports(self, steerings, prompts, brief=False):
-        return [dict.fromkeys(("share", "excess"), excess(s, len(prompts))) | {"samples": []} for s in steerings]
+        excesses = [excess(steering, len(prompts)) for steering in steerings]
+        return [{"share": usual + share, "excess": share, "samples": []} for share in excesses]
 
     monkeypatch.setattr("isv_lens.scoring.writer.Writer.reports", reports)
 

@@ -50,6 +50,8 @@ def compare(config: Compare, job: "Job") -> Comparison:
         job.lm, job.concept, vectors.provenance, scorer, GridOptions(**options), engine, config.max_questions
     )
     vectors.require_unseen(row.stem for row in search.test.task.rows)
+    for name, bundle in given.items():
+        search.caution_if_seen(name, bundle)
     search.try_scorer()
     contests, learning = _contests(config, job, search, vectors), "optimised" in config.methods
     lines = [len(contest.lines) for contest in contests] + [1] * len(goals) * learning
@@ -58,13 +60,14 @@ def compare(config: Compare, job: "Job") -> Comparison:
         if learning:
             starts = {goal: _start(search, vectors, goal, ks[-1], alphas) for goal in goals}
             search.run(search.optimised(starts, config.optimise, n_steps))
-        held_out = search.on_test([entry for goal in goals for entry in search.entries(goal)])
+        entries = [entry for goal in goals for entry in search.entries(goal)]
+        held_out = search.on_test(entries)
 
     best = {goal: contest.method for goal in goals if (contest := _best(search, goal))}
     bundles = search.bundles(held_out)
     bundles |= {f"best-{goal}": bundles[f"{method}-{goal}"] for goal, method in best.items()}
     measured = held_out.table.join(held_out.leads("vs_best", best))
-    table = table_of(with_steered_shares(measured, search), best)
+    table = table_of(with_steered_shares(measured, entries, search), best)
     prompts: dict[str, Any] = {
         contest.goal: [message._asdict() for message in contest.chosen.made.messages]
         for contest in search.contests

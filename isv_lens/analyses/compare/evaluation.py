@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from isv_lens.analyses.compare.operators import with_steered_shares
 from isv_lens.analyses.compare.result import table_of
 from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.steering.cells import Cell
@@ -52,21 +53,24 @@ def evaluate(
         raise InputError('evaluate takes steerings by name, as in {"mine": bundle, "prompted": "Be cheerful."}.')
     lm, engine, given = ModelAdapter.of(model), EngineOptions.take(options), HeldOutOptions(**options)
     made = {str(name): _as_made(name, steering) for name, steering in steerings.items()}
-    bundles = [bundle for bundle in made.values() if isinstance(bundle, Bundle) and bundle.parts]
-    for bundle in bundles:
+    bundles = {name: bundle for name, bundle in made.items() if isinstance(bundle, Bundle) and bundle.parts}
+    for bundle in bundles.values():
         bundle.check_model(lm, transfer)
     if template_args is None and bundles:
-        template_args = bundles[0].provenance.template_args
+        template_args = next(iter(bundles.values())).provenance.template_args
     setting: Setting = "choice" if scorer == "choice" else "open-ended"
     source = describe_fit(lm, concept, setting, "head", "mean", "last", template_args, engine.seed)
     search = Search(lm, concept, source, as_scorer(scorer, concept), given, engine)
+    for name, bundle in bundles.items():
+        search.caution_if_seen(name, bundle)
+    entries = [Entry(name, goal, Cell(goal, "as given", 1.0, each)) for name, each in made.items()]
     with search.progress([], len(made) + 1):
-        held_out = search.on_test([Entry(name, goal, Cell(goal, "as given", 1.0, m)) for name, m in made.items()])
+        held_out = search.on_test(entries)
     if not search.n_known:
         warnings.warn(
             "Capability was not measured: the model knows too few answers. Give an easier quiz.", stacklevel=2
         )
-    return table_of(held_out.table.join(held_out.leads("vs_best", {})), {})
+    return table_of(with_steered_shares(held_out.table.join(held_out.leads("vs_best", {})), entries, search), {})
 
 
 def _as_made(name: str, steering: Any) -> Bundle | Prompting:

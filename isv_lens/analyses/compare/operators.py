@@ -10,6 +10,7 @@ import pandas as pd
 from isv_lens.analyses.compare.baselines import residual_sources
 from isv_lens.analyses.compare.config import Compare
 from isv_lens.analyses.operators.config import condition_in, kernel_in
+from isv_lens.analyses.steering.held_out import Entry
 from isv_lens.analyses.steering.search import Search
 from isv_lens.analyses.vectors.fit import fit
 from isv_lens.core.cache import call
@@ -47,11 +48,10 @@ def operator_makers(
             yield "kernel", f"layer {item.site.layer}, {each.read}, degree {degree}", Bundle([part]).__mul__
 
 
-def with_steered_shares(table: pd.DataFrame, search: Search) -> pd.DataFrame:
+def with_steered_shares(table: pd.DataFrame, entries: Sequence[Entry], search: Search) -> pd.DataFrame:
     """For each choice with a condition, how much of what measured its damage on test was steered at all."""
     damage, task, shares = search.test_damage, search.test.task, {}
-    for i, (method, goal) in enumerate(zip(table["method"], table["goal"], strict=True)):
-        cell = search.chosen(method, goal)
+    for i, cell in enumerate(entry.cell for entry in entries):
         if cell and isinstance(cell.made, Bundle) and conditions_of(steering := cell.made.interventions):
             asked = {"quiz_steered": [fact.question for fact in damage.known], "test_steered": damage.prompts}
             share = partial(_steered_share, search.lm, task.chat.template_args, steering, task.batch_tokens)

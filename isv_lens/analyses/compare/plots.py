@@ -17,11 +17,10 @@ _OWN_COLOURS = ("#332288", "#AA4499", "#117733")  # for the user's bundles
 
 
 def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: SearchSettings) -> go.Figure:
-    """Damage is the capability that is lost. Where that was not measured, it is the share of degraded answers."""
+    """Damage is the capability that is lost. Where that was not measured, it is the added degraded answers."""
     by_quiz = bool(settings.n_known) and grid["capability"].notna().any()
-    grid = grid.assign(damage=1 - grid["capability"] if by_quiz else grid["degraded_share"])
-    usual = 0.0 if by_quiz else float(table["degraded"].iloc[0])
-    limit = 1 - settings.min_capability if by_quiz else usual + settings.max_degraded
+    grid = grid.assign(damage=1 - grid["capability"] if by_quiz else grid["added_degraded"])
+    limit = 1 - settings.min_capability if by_quiz else settings.max_degraded
     methods, spare = table["method"].unique()[1:], cycle(_OWN_COLOURS)
     styles = {m: {"color": COLOURS.get(m) or next(spare), "symbol": s} for m, s in zip(methods, cycle(_SYMBOLS))}
     traces, axes, titles, shapes, notes = list[Spec](), list[tuple[Spec, Spec]](), [], [], []
@@ -32,7 +31,8 @@ def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: Sea
         grid["damage"][grid["chosen"]].max(),
         min(3 * limit, grid["damage"][grid["effect"].notna()].max()),
     )
-    x: Spec = {"title": "Right quiz answers lost" if by_quiz else "Degraded answers", "tickformat": ".0%"}
+    least = min(0, grid["damage"].min())  # steering can also mend a loop
+    x: Spec = {"title": "Right quiz answers lost" if by_quiz else "Degraded answers added", "tickformat": ".0%"}
     effect = {"title": f"Effect on the {theme.plain(settings.scorer['name'])} score"}
     for goal, of_goal in table.groupby("goal", sort=False):
         rows, panel = list(of_goal.itertuples())[1:], len(axes)
@@ -41,9 +41,9 @@ def effect_against_damage(table: pd.DataFrame, grid: pd.DataFrame, settings: Sea
                 line = grid[(grid["goal"] == goal) & (grid["method"] == row.method) & (grid["setting"] == row.setting)]
                 shared, style = _named(row.method) | {"showlegend": False}, styles[row.method]
                 traces.append(_point(row, style) | {"y": [y]} | shared | theme.on(panel))
-                traces.append(_curve(line, usual, style) | shared | theme.on(panel + 1))
+                traces.append(_curve(line, style) | shared | theme.on(panel + 1))
         notes += row_labels([*map(_label, rows)], panel)
-        axes += [(effect, row_axis(len(rows))), (x | {"range": [-0.04 * reach, 1.08 * reach]}, effect)]
+        axes += [(effect, row_axis(len(rows))), (x | {"range": [least - 0.04 * reach, 1.08 * reach]}, effect)]
         shapes += [theme.guide(panel, "x", 0), theme.guide(panel + 1, "y", 0), theme.guide(panel + 1, "x", limit)]
         titles += [
             f"<b>{str(goal).capitalize()}</b>: {part}" for part in ("chosen, on test", "strengths, on validation")
@@ -71,7 +71,7 @@ def _named(method: str) -> Spec:
     return {"name": theme.plain(NAMES.get(method, method)), "legendgroup": method}
 
 
-def _curve(cells: pd.DataFrame, usual: float, style: Spec) -> Spec:
+def _curve(cells: pd.DataFrame, style: Spec) -> Spec:
     """It starts from the unsteered model."""
     rows = list(cells.dropna(subset=["damage", "effect"]).itertuples())
     hover = [
@@ -80,7 +80,7 @@ def _curve(cells: pd.DataFrame, usual: float, style: Spec) -> Spec:
     ]
     symbols = [style["symbol"] + "-open" * row.degraded for row in rows]
     return {
-        "x": [usual, *(row.damage for row in rows)],
+        "x": [0, *(row.damage for row in rows)],
         "y": [0, *(row.effect for row in rows)],
         "mode": "lines+markers",
         "line": {"color": style["color"], "width": 1.5},

@@ -29,7 +29,7 @@ class RangeCheck:
         """
         searches: list[tuple[Site, Sequence[float], dict[float, bool]]] = [(*side, {}) for side in sides]
         with progress_bar(f"Generating at {len(sides)} ends of ranges", 1, progress) as bar:
-            damage = Damage(replace(self.evaluator, written=bar.update), self._rows, ())
+            damage = Damage(replace(self.evaluator, written=bar.advance), self._rows, ())
             while now := [
                 (head, alpha, failed)
                 for head, side, failed in searches

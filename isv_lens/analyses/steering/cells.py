@@ -30,6 +30,7 @@ class Cell:
     effect: float = math.nan  # the lead over the unsteered model towards the goal, on the same questions
     capability: float = math.nan
     added_degraded: float = math.nan
+    n_checked: int = 0  # the answers behind `added_degraded`
     effects: Float[np.ndarray, " row"] = field(default_factory=lambda: np.empty(0))
     neutral: float = 0  # the alpha that leans neither way
 
@@ -47,6 +48,13 @@ class Cell:
         self.degraded = self.degraded or outcome.degraded
         if outcome.flagged is not None:
             self.degraded_share = outcome.details.get("share", float(outcome.flagged.mean()))
+        if outcome.flagged is not None and unsteered.flagged is not None:
+            self.note_added(float(outcome.flagged.mean() - unsteered.flagged.mean()), len(outcome.flagged))
+
+    def note_added(self, share: float, n_answers: int) -> None:
+        """The largest sample stands."""
+        if n_answers >= self.n_checked:
+            self.added_degraded, self.n_checked = share, n_answers
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 """The limits on damage. Each check notes in its cells what it measures, and marks those that are over a limit."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,7 @@ class Limits:
         for cell, report in zip(cells, self.damage.texts(treatments(cells), _SCREEN_QUESTIONS), strict=True):
             cell.degraded |= report["excess"] > CLEARLY_DEGRADED
             cell.degraded_share = report["share"]
+            cell.note_added(report["excess"], _SCREEN_QUESTIONS)
 
     def check_capability(self, cells: Sequence[Cell]) -> None:
         """The strongest setting that passes was often lucky. So a loss passes only with an answer to spare."""
@@ -55,7 +57,7 @@ class Limits:
             limit = self.options.max_degraded
             shares = settle(self.damage.added, treatments(cells), len(self.damage.prompts), limit)
             for cell, added in zip(cells, shares, strict=True):
-                cell.added_degraded = added.share
+                cell.note_added(added.share, sys.maxsize)  # this one decides, so no other replaces it
                 cell.degraded |= added.standing(limit) != "kept"
 
     def check_as_the_paper(self, cell: Cell) -> None:

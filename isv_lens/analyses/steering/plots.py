@@ -140,12 +140,7 @@ def _cells(cells: pd.DataFrame, shape: tuple[int, int], scale: str) -> list[Spec
     z[sound["y"], sound["x"]], tried[cells["y"], cells["x"]] = sound["score"], cells["degraded"]
     cell = {"type": "heatmap", "xgap": 1, "ygap": 1, "hoverinfo": "skip"}
     ground = {"z": tried, "colorscale": [[0, "#FFFFFF"], [1, _DAMAGED]], "zmin": 0, "zmax": 1, "showscale": False}
-    hover = [
-        f"k {row.k}, alpha {row.alpha:g}{': degraded' * row.degraded}{': chosen' * row.chosen}<br>"
-        f"{'not scored' if math.isnan(row.score) else f'score {row.score:.4g}'}<br>"
-        f"{row.degraded_share:.0%} of answers degraded"
-        for row in cells.itertuples()
-    ]
+    hover = [*map(_cell_hover, cells.itertuples())]
     numbers = ["" if row.degraded or shape[1] > _MOST_NUMBERED else f"{row.score:.3f}" for row in cells.itertuples()]
     labels = {"text": [number.replace("nan", "-") for number in numbers], "textfont": {"size": 11}}
     outline = {"mode": "lines", "line": {"color": theme.INK, "width": 2.5}, "hoverinfo": "skip"}
@@ -156,6 +151,17 @@ def _cells(cells: pd.DataFrame, shape: tuple[int, int], scale: str) -> list[Spec
         {"x": cells["x"], "y": cells["y"], "mode": "text", "hovertext": hover, "hoverinfo": "text"} | labels,
         *(outline | {"x": row.x + _CORNERS[0], "y": row.y + _CORNERS[1]} for row in chosen.itertuples()),
     ]
+
+
+def _cell_hover(row: Any) -> str:
+    """Only what was measured."""
+    lines = [f"k {row.k}, alpha {row.alpha:g}{': damaged' * row.degraded}{': chosen' * row.chosen}"]
+    questions = f" on {count(row.n_questions, 'question')}" if hasattr(row, "n_questions") else ""
+    lines += ["not scored" if math.isnan(row.score) else f"score {row.score:.4g}{questions}"]
+    lines += [f"{row.degraded_share:.0%} of answers degraded"] * (not math.isnan(row.degraded_share))
+    if not math.isnan(capability := getattr(row, "capability", math.nan)):
+        lines.append(f"capability {capability:.0%}")
+    return "<br>".join(lines)
 
 
 def _span(value: float, low: float, high: float, sign: str = "") -> str:

@@ -157,8 +157,12 @@ class ItiSearch(Result):
         from isv_lens.analyses.steering.plots import comparison, search_grid
 
         check_option("The figure", which, _Figure)
-        draw, frame = (search_grid, self.grid) if which == "grid" else (comparison, self.table)
-        return draw(frame, self.settings.scorer["name"], noun_of(self.provenance.site), self.by_gradient)
+        about = self.settings.scorer["name"], noun_of(self.provenance.site), self.by_gradient
+        if which == "comparison":
+            return comparison(self.table, *about)
+        # A cell that only guided the search is not marked there, however much of the quiz it lost.
+        forgets = self.grid.get("capability", math.nan) < self.settings.min_capability - 1e-9
+        return search_grid(self.grid.assign(degraded=self.grid["degraded"] | forgets), *about)
 
     def figures(self) -> dict[str, "Figure"]:
         return {"iti": self.plot(), "iti-grid": self.plot("grid")}
@@ -236,9 +240,14 @@ class ItiSearch(Result):
 
     def __repr__(self) -> str:
         rows = self.table[self.table["method"] != "random-flip"].groupby("goal", sort=False)
-        parts = [f"{goal}: " + ", ".join(f"{r.method} {r.score:.3g}" for r in own.itertuples()) for goal, own in rows]
+        parts = [f"{goal}: {', '.join(map(_brief, own.itertuples()))}" for goal, own in rows]
         parts += ["flips by gradient, the small-alpha limit"] * self.by_gradient
         return f"ItiSearch({self.provenance.concept}, {self.settings.scorer['name']}; {'; '.join(parts)})"
+
+
+def _brief(row: Any) -> str:
+    limits = getattr(row, "limits", "")
+    return f"{row.method} {row.score:.3g}" + f" ({limits})" * (limits in OVER)
 
 
 def _verdict(rrf: Any, unsteered: float, has_rival: bool) -> str:
@@ -253,7 +262,7 @@ def _verdict(rrf: Any, unsteered: float, has_rival: bool) -> str:
         )
     if (rrf.score - unsteered) * rrf.alpha <= 0:
         return "does no better than no steering"
-    if getattr(rrf, "effect_low", 1) <= 0:
+    if not getattr(rrf, "effect_low", 1) > 0:
         return "is not clearly better than no steering"
     if not has_rival:
         return "is better than no steering"

@@ -1,5 +1,6 @@
 """What `iti` and `compare` share: search on validation, and report on test once."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,7 +9,6 @@ from operator import attrgetter
 from typing import Any
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 from isv_lens.analyses.options import EngineOptions
 from isv_lens.analyses.steering import optimise
@@ -20,7 +20,7 @@ from isv_lens.analyses.steering.limits import Limits
 from isv_lens.analyses.steering.race import expected_tokens, race
 from isv_lens.analyses.steering.result import TOO_FEW_KNOWN
 from isv_lens.core.errors import DataError
-from isv_lens.core.progress import progress_bar, say
+from isv_lens.core.progress import Bar, progress_bar, say
 from isv_lens.core.provenance import Provenance
 from isv_lens.data import Concept, Row
 from isv_lens.data.quiz import quiz_halves
@@ -65,7 +65,7 @@ class Search:
         self.lm, self.concept, self.scorer, self.options, self.engine = lm, concept, scorer, options, engine
         self.contests: list[Contest] = []
         self._provenance, self._by_paper = provenance, options.rule == "paper"
-        self._bar: tqdm | None = None
+        self._bar: Bar | None = None
         self._test_tokens = 0  # that the bar still has to allow for
         quizzes = quiz_halves(options.quiz)
         self.validation = self._on(first_rows(concept.validation, max_questions, "validation"))
@@ -82,6 +82,16 @@ class Search:
             return
         for evaluator in (self.validation, self.test):
             evaluator.outcomes([()])
+
+    def caution_if_seen(self, name: str, bundle: Bundle) -> None:
+        """A bundle does not list the rows that it was fitted on, so this is all that can be told."""
+        sources = [part.provenance for part in bundle.parts if isinstance(part, Steer)]
+        if any(s.concept == self.concept.name and s.data_hash != self.concept.digest for s in sources):
+            warnings.warn(
+                f"{name} was fitted on another split of {self.concept.name}. If that held these test rows, its effect "
+                "is flattered. Load the concept as it was then, with the same seed.",
+                stacklevel=3,
+            )
 
     @contextmanager
     def progress(self, lines: Sequence[int], n_entries: int, n_steps: int = 0) -> Iterator[None]:
@@ -184,11 +194,11 @@ class Search:
         task = Task(self.lm, rows, self._provenance, self.engine.batch_tokens)
         return Evaluator(task, self.scorer, self.engine.cache, self._advance)
 
-    def _advance(self, tokens: float) -> None:
+    def _advance(self, tokens: float, earlier: bool = False) -> None:
         if self._bar is not None:
             # A search takes longer than expected where many settings fail late.
             self._bar.total = max(self._bar.total, 1.03 * (self._bar.n + tokens) + self._test_tokens)
-            self._bar.update(tokens)
+            self._bar.advance(tokens, earlier)
 
     def _with_effect(self, bundle: Bundle, held_out: HeldOut, contest: Contest) -> Bundle:
         def of(frame: pd.DataFrame, method: str) -> pd.DataFrame:
@@ -203,6 +213,7 @@ class Search:
             limits=row["limits"],
             goal=contest.goal,
             lead=tuple(row[["effect", "effect_low", "effect_high"]]),
+            n_parts=len(bundle.parts),
             concept=self.concept.name,
             scorer=self.scorer.settings["name"],
             n_questions=len(self.test.task.rows) - row["missing"],
