@@ -30,6 +30,7 @@ class Baseline:
     def __init__(self, model, texts, mu):
         self.model, self.device = model, next(model.parameters()).device
         self.n, self.batches, self.mu = len(texts), list(batches(texts, self.device, self.sort)), mu.to(self.device)
+        self.n_tokens = sum(tokens.numel() for _, tokens, _ in self.batches)
 
     @torch.no_grad()
     def products(self, head, alpha, downstream):

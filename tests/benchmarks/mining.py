@@ -2,7 +2,7 @@
 
 The race is always run whole. Every point takes several times as long, so without `--whole` that side is timed on one
 alpha of each head and multiplied by its count of points, and is given the race's own time for the check on text.
-The share of the effect then trusts the race's ranges and directions, and only puts every head on all the questions.
+Only `--whole` can tell whether the race selected the right heads.
 """
 
 from contextlib import contextmanager
@@ -52,35 +52,26 @@ def timing_the_text_check():
 
 
 def every_point_sampled(model, vectors, questions, mined):
-    """Its seconds without the check on text, and the heads' effects on all the questions."""
-    truth, n_alphas = by_head(mined.validation), len(PAPER_ALPHAS)
+    """Its seconds without the check on text."""
+    raced, n_alphas = by_head(mined.validation), len(PAPER_ALPHAS)
     task = Task(ModelAdapter.of(model), questions, vectors.provenance, single_heads=True)
-    measure, heads = as_scorer("likelihood").prepare(task), [isv.Head(*head) for head in truth.index]
-    sound = (truth["n_alphas"] + truth["n_skipped"] - 1).to_numpy()
+    measure, heads = as_scorer("likelihood").prepare(task), [isv.Head(*head) for head in raced.index]
+    sound, seconds = (raced["n_alphas"] + raced["n_skipped"] - 1).to_numpy(), 0.0
+    for head, n_sound, selected in zip(heads, sound, raced["selected"], strict=True):
+        measure([[vectors.intervention(head, -1)]])  # this also runs the layers below, as a whole curve does only once
+        took, _ = common.timed(partial(measure, [[vectors.intervention(head, 1)]]))
+        seconds += took * (n_alphas + n_sound + n_alphas * selected)  # the curve, its control, and test
 
-    def score(head, alpha):
-        return measure([[vectors.intervention(head, alpha)]])[0].values.mean()
+    def spoof(*alphas):
+        response = isv.RepresentationResponse(model, vectors, questions, alphas=alphas, progress=False)
+        return common.timed(partial(response.spoof_scores, heads, "exact", extras=False))[0]
 
-    seconds = 0.0
-    for head, n_sound, row in zip(heads, sound, truth.itertuples(), strict=True):
-        curve = mined.curves.query("split == 'validation' and direction == 'mu' and not degraded")
-        curve = curve[(curve["layer"] == head.layer) & (curve["head"] == head.head)].set_index("alpha")["score"]
-        sign = -1 if row.s_mono < 0 else 1
-        high, low = curve[curve.index * sign >= 0].idxmax(), curve[curve.index * sign <= 0].idxmin()
-        bottom = score(head, low)  # untimed, since it also runs the layers below, as a whole curve does only once
-        took, top = common.timed(partial(score, head, high))
-        seconds += took * (n_alphas + n_sound + n_alphas * row.selected)  # the curve, its control, and test
-        if row.n_questions < len(questions) and abs(row.s_mono) >= mined.settings.min_mono:
-            effect = top - bottom
-            kind = "neither" if effect < mined.min_effect else "isv" if sign < 0 else "rsv"
-            truth.loc[row.Index, ["effect", "kind"]] = effect, kind
-    response = isv.RepresentationResponse(model, vectors, questions, alphas=(-1, 1), progress=False)
-    took, _ = common.timed(partial(response.spoof_scores, heads, "exact", extras=False))
-    return seconds + took / 2 * np.mean(sound * (1 + truth["selected"])), truth
+    each_alpha = spoof(-1, 0, 1) - spoof(0, 1)  # without the unsteered passes, which run once
+    return seconds + each_alpha * np.mean(sound * (1 + raced["selected"]))
 
 
 def rows(options, n_heads=16, n_questions=128, whole=False):
-    """Yields (job, beside, ratio, target), and prints the share of the effect."""
+    """Yields (job, beside, ratio, target), and with `whole` the share of the effect in the place of a ratio."""
     model, concept = common.models(options)[0], common.concept("myopia", 64, n_questions)
     vectors = isv.fit_vectors(model, concept, progress=False)
     mine = partial(isv.mine, model, vectors, concept, spread(vectors, n_heads), max_questions=n_questions)
@@ -88,24 +79,19 @@ def rows(options, n_heads=16, n_questions=128, whole=False):
         ours, mined = common.timed(partial(mine, progress=False))
     if whole:
         theirs, every = common.timed(partial(mine, race=False, progress=False))
-        truth = by_head(every.validation)
     else:
-        theirs, truth = every_point_sampled(model, vectors, concept.validation, mined)
-        theirs += sum(checks)
+        theirs = every_point_sampled(model, vectors, concept.validation, mined) + sum(checks)
     raced = by_head(mined.validation)
     common.show("Raced", raced[["kind", "selected", "s_mono", "effect", "n_alphas", "n_questions"]].reset_index())
-    print(
-        f"The race took {ours:.0f} s, of which {sum(checks):.0f} s checked text; every point {theirs:.0f} s. "
-        f"Its heads have {share_of_effect(raced, truth, mined.settings.n_selected):.1%} of the effect "
-        f"(target {LEAST_SHARE:.0%}){'' if whole else ', within its own ranges'}.",
-        flush=True,
-    )
-    beside = "mining every point" + ("" if whole else " (timed on a sample of its points)")
+    print(f"The race took {ours:.0f} s, of which {sum(checks):.0f} s checked text; every point {theirs:.0f} s.")
+    job = f"Mining, {n_heads} heads, the paper's 42 alphas, {n_questions} questions"
+    yield job, "mining every point" + " (timed on a sample of its points)" * (not whole), float(theirs / ours), TARGET
+    share = share_of_effect(raced, by_head(every.validation), mined.settings.n_selected) if whole else np.nan
     yield (
-        f"Mining, {n_heads} heads, the paper's 42 alphas, {n_questions} questions",
-        beside,
-        float(theirs / ours),
-        TARGET,
+        "The effect of the heads that it selects",
+        "the best" if whole else "not run: needs --whole",
+        share,
+        LEAST_SHARE,
     )
 
 

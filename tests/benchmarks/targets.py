@@ -1,11 +1,11 @@
 """Each speed target beside its measured ratio, by default on SmolLM2-135M. Run it on a quiet machine.
 
 isv-lens is timed on its default call, set-up included. A loop is timed on one steered pass over a few questions,
-without its set-up, and multiplied by its 21 alphas and by the questions and heads. Except in `scores`, or with --whole,
-isv-lens steers every fourth head, and the time after its first is multiplied. The shared passes are timed whole.
+without its set-up, and multiplied by its passes, the heads, and the padded tokens of the whole job. Except in `scores`,
+or with --whole, isv-lens steers every fourth head, and the time after its first is multiplied. The shared passes are
+timed whole.
 """
 
-import importlib
 import json
 import subprocess
 import sys
@@ -20,7 +20,7 @@ import isv_lens as isv
 from isv_lens.engine import BatchRunner
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Chat
-from tests.benchmarks import baselines
+from tests.benchmarks import baselines, generation, mining
 from tests.benchmarks.common import (
     concept,
     distinct_rows,
@@ -33,7 +33,9 @@ from tests.benchmarks.common import (
     timed,
 )
 
-N_ALPHAS, LOOP_QUESTIONS = 21, 32
+LOOP_QUESTIONS = 32
+LOOPS = {"plain": baselines.PlainLoop, "tuned": baselines.TunedLoop}
+PASSES = {"plain": 21, "tuned": 20}  # for each head. The tuned loop shares its unsteered pass among them
 # For the first release, in a process of its own. It prints when each head was done.
 RELEASED = """
 import json, sys, time, isv_lens as isv
@@ -93,22 +95,25 @@ def ours(rows, heads, method="fast", name="myopia", whole=False):
 
 
 def one_pass(loop, head):
-    """A loop's seconds for each question under one steering, and its readings."""
+    """A loop's seconds for each padded token under one steering, and its readings."""
     loop.prepare(head.layer)
     work = partial(loop.products, head, 5, vectors().downstream_of(head))
-    return min(((took / loop.n, values) for took, values in (timed(work), timed(work))), key=lambda run: run[0])
+    return min(((took / loop.n_tokens, values) for took, values in (timed(work), timed(work))), key=lambda run: run[0])
 
 
 def tokens(rows):
     return [isv.tokenize(model(), row.prompt)[0].tolist() for row in rows]
 
 
+def loop_over(kind, rows):
+    return LOOPS[kind](model() if kind == "plain" else hugging_face(), tokens(rows), vectors().mu)
+
+
 @cache
 def loop_seconds(kind):
-    """For each question and steering, as a function of the layer. The loop must read what isv-lens reads."""
+    """For each padded token and steering, as a function of the layer. The loop must read what isv-lens reads."""
     rows, heads = distinct_rows("myopia", LOOP_QUESTIONS), spread_heads(vectors(), 32)
-    make, on = {"plain": (baselines.PlainLoop, model), "tuned": (baselines.TunedLoop, hugging_face)}[kind]
-    loop, probes = make(on(), tokens(rows), vectors().mu), [heads[6], heads[-6]]
+    loop, probes = loop_over(kind, rows), [heads[6], heads[-6]]
     runs = [one_pass(loop, head) for head in probes[kind == "plain" :]]  # the plain loop runs every layer for any head
     lm, head = ModelAdapter(model()), probes[-1]
     runner = BatchRunner(lm, [Chat(lm).encode(row.prompt) for row in rows])
@@ -118,11 +123,10 @@ def loop_seconds(kind):
 
 
 def against_loops(job, n_heads, n_questions, targets, method="fast", whole=False):
-    heads = spread_heads(vectors(), n_heads)
-    loops = {
-        kind: N_ALPHAS * n_questions * loop_seconds(kind)([head.layer for head in heads]).sum() for kind in targets
-    }
-    took = ours(distinct_rows("myopia", n_questions), heads, method, whole=whole)
+    heads, rows = spread_heads(vectors(), n_heads), distinct_rows("myopia", n_questions)
+    layers = [head.layer for head in heads]
+    loops = {kind: PASSES[kind] * loop_over(kind, rows).n_tokens * loop_seconds(kind)(layers).sum() for kind in targets}
+    took = ours(rows, heads, method, whole=whole)
     for kind, target in targets.items():
         yield f"{job}, {n_heads} heads, {n_questions} questions", f"the {kind} loop", loops[kind] / took, target
 
@@ -147,14 +151,13 @@ def flags():
 
 
 def released():
-    """Without --whole, the release is timed on 64 questions. That flatters it: on more, it takes more alphas."""
     for name in ("wealth", "refusal"):
         job = f"Default scores, 32 heads, 256 questions of {name}"
         if not OPTIONS.released:
             yield job, "not run: needs --released", np.nan, 3.5
             continue
         rows, heads = distinct_rows(name, 256), spread_heads(vectors(name), 32)
-        asked = [row.prompt for row in (rows if OPTIONS.whole else rows[:64])]
+        asked = [row.prompt for row in rows]
         given = {"model": OPTIONS.model, "device": OPTIONS.device, "dtype": OPTIONS.dtype, "source": source(name)}
         given |= {"questions": asked, "heads": [str(head) for head in some_of(heads)]}
         done = subprocess.run(
@@ -164,7 +167,7 @@ def released():
             check=True,
             stdout=subprocess.PIPE,
         )
-        theirs = total(json.loads(done.stdout.splitlines()[-1]), len(heads)) * len(rows) / len(asked)
+        theirs = total(json.loads(done.stdout.splitlines()[-1]), len(heads))
         yield job, "the first release", theirs / ours(rows, heads, name=name), 3.5
 
 
@@ -178,13 +181,15 @@ def fitting():
         return
     fit_ours = partial(isv.fit_vectors, model(), data, site="resid", progress=False)
     first = timed(fit_ours)[0]  # a model's first call also checks the engine's short cuts
-    seconds = {name: timed(fit) for name, fit in fits.items()}
+    seconds = {name: min(timed(fit), timed(fit), key=lambda run: run[0]) for name, fit in fits.items()}
     took, fitted = timed(fit_ours)
     expected = torch.stack([vector for _, vector in sorted(seconds["steering-vectors"][1].layer_activations.items())])
     gap = ((fitted.mu[:, 0] - expected.cpu()).norm(dim=1) / expected.cpu().norm(dim=1)).max()
     assert gap < (1e-3 if OPTIONS.dtype == "float32" else 0.2), gap
     print(f"The fit took {took:.1f} s, and {first:.1f} s the first time.", file=sys.stderr)
-    yield from ((job, name, theirs / took, 4) for name, (theirs, _) in seconds.items())
+    for name, (theirs, _) in seconds.items():
+        yield job, name, theirs / took, 4
+        yield "The same, as a model's first call", name, theirs / first, 4
 
 
 def worst():
@@ -195,14 +200,10 @@ def worst():
         for i, row in enumerate(distinct_rows("myopia", 16))
     ]
     head = isv.Head(26, int(vectors().auc[26].argmax()))
-    theirs = N_ALPHAS * len(rows) * one_pass(baselines.TunedLoop(hugging_face(), tokens(rows), vectors().mu), head)[0]
+    loop = loop_over("tuned", rows)
+    theirs = PASSES["tuned"] * loop.n_tokens * one_pass(loop, head)[0]
     for method in ("fast", "exact"):
         yield f"A late head on 16 long prompts, {method}", "the tuned loop", theirs / ours(rows, [head], method), 1
-
-
-def rows_of(module):
-    """Another benchmark's `rows(options)`, which yields (job, beside, ratio, target)."""
-    return importlib.import_module(f"tests.benchmarks.{module}").rows(OPTIONS)
 
 
 ROWS = {
@@ -211,8 +212,8 @@ ROWS = {
     "released": released,
     "signs": partial(against_loops, "Signs", 128, 200, {"plain": 250}, "sign"),
     "hooked": hooked,
-    "mining": partial(rows_of, "mining"),
-    "generation": partial(rows_of, "generation"),
+    "mining": lambda: mining.rows(OPTIONS, whole=OPTIONS.whole),
+    "generation": lambda: generation.rows(OPTIONS),
     "fit": fitting,
     "worst": worst,
 }
@@ -220,7 +221,7 @@ ROWS = {
 if __name__ == "__main__":
     options = model_parser(__doc__)
     options.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
-    options.add_argument("--whole", action="store_true", help="steer every head")
+    options.add_argument("--whole", action="store_true", help="steer every head, and mine every point")
     options.add_argument("--stability", action="store_true", help="with stability, as the command has by default")
     options.add_argument("--hooked", metavar="PYTHON", help="an interpreter that has TransformerLens 3.9")
     options.add_argument("--released", metavar="FOLDER", help="a checkout of the first release, 7d987f5")
