@@ -130,7 +130,7 @@ class Protocol:
         if experiment.kind == "iti":
             return _Search.of(self.search(), max_questions=sizes[0], max_test_questions=sizes[1], **given)
         top_k = self.most_heads(experiment.kind) or shape.n_sites
-        return Mine.of(self.mining(experiment.kind), max_questions=max(sizes), top_k=top_k, **given)
+        return Mine.of(self.mining(experiment.kind), max_questions=max(sizes), top_k=top_k, n_selected=3, **given)
 
     def settings(self, kind: Kind) -> dict[str, Any]:
         """What all pairs of one folder must share, or its tables and figures would pool unlike things."""

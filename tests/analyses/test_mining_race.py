@@ -24,6 +24,7 @@ from tests.support.scripted import alpha_of, script_texts
 
 SIDE = [alpha for alpha in PAPER_ALPHAS if alpha > 0]
 N = 128
+MEASURED_SPOOF = Stage.spoof
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +106,21 @@ def test_a_race_decides_as_every_point_does_for_a_fifth_of_the_work_and_resumes(
     assert found.plot((0, 1)).layout.shapes
     pd.testing.assert_frame_equal(mine(case, again, memo=memo).heads, found.heads)
     assert again.cost == 0
+
+
+def test_a_raced_heads_spoof_score_is_the_slope_over_its_whole_range(case, monkeypatch):
+    monkeypatch.setattr(Stage, "spoof", MEASURED_SPOOF)
+    scorer, options = Lines(case, straight(3)), {"max_questions": 8, "min_effect": 1}
+    raced, every = (mine(case, scorer, race=race, **options).heads for race in (True, False))
+    assert (raced.n_skipped > 0).all()
+    assert raced.spoof.tolist() == pytest.approx(every.spoof.tolist(), rel=1e-4)
+
+
+def test_a_questions_slope_counts_the_skipped_alphas():
+    alphas, scores = np.array([-10.0, -5, 0, 5, 10]), np.array([3.0, -5, 0, 5, -3])
+    curve = Curve(alphas, scores[:, None], np.zeros(5, bool), (*np.setdiff1d(range(-10, 11), alphas),))
+    assert np.polyfit(alphas, scores, 1)[0] < 0 < np.polyfit(curve.grid, np.interp(curve.grid, alphas, scores), 1)[0]
+    assert (curve.statistics["share_up"], curve.statistics["share_down"]) == (1, 0)
 
 
 def test_a_head_near_the_threshold_gets_more_questions(case):

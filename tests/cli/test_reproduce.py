@@ -300,3 +300,10 @@ def test_a_reproduction_in_which_all_fails_still_says_why(reproduce):
     (one,) = json.loads(Path("out/experiments.json").read_text())["experiments"]
     assert "from 1 to 4" in one["error"]
     assert "from 1 to 4" in Path("out/report.html").read_text()
+
+
+def test_a_race_selects_three_of_each_kind_on_any_device(llama):
+    raced = protocol(race=True)
+    experiment = next(each for each in raced.experiments() if each.kind == "mining")
+    options = raced.analysis(experiment, llama.concept, "llama", llama.vectors.shape).model_dump(exclude_unset=True)
+    assert options["n_selected"] == 3

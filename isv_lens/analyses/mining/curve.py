@@ -47,8 +47,7 @@ class Curve:
     @cached_property
     def grid(self) -> Float[np.ndarray, " grid"]:
         """The alphas that are kept, and the skipped ones between them, which are taken to be sound too."""
-        kept = self.alphas[self.kept]
-        return np.union1d(kept, [a for a in self.skipped if kept.min(initial=0) < a < kept.max(initial=0)])
+        return self._filled(self.alphas[self.kept])
 
     @property
     def whole(self) -> bool:
@@ -59,7 +58,7 @@ class Curve:
         """s_mono, s_isv and s_rsv (Eq. 5), and the shares of questions whose own slope is up and down."""
         if not self.measurable:
             return dict.fromkeys(("s_mono", "s_isv", "s_rsv", "share_up", "share_down"), math.nan)
-        slopes = np.array([_slope(self.alphas[self.kept], values) for values in self.values[self.kept].T])
+        slopes = np.array([*map(self._slope, self.values[self.kept].T)])
         return {
             **{name: value.item() for name, value in self.statistics_of(self.scores[None, self.kept]).items()},
             "share_up": float(np.mean(slopes > 1e-12)),
@@ -99,7 +98,12 @@ class Curve:
         """With `alpha`, and all beyond it on its side, marked degraded."""
         return replace(self, degraded=self.degraded | (self.alphas / alpha >= 1))
 
+    def _filled(self, alphas: Float[np.ndarray, " alpha"]) -> Float[np.ndarray, " grid"]:
+        return np.union1d(alphas, [a for a in self.skipped if alphas.min(initial=0) < a < alphas.max(initial=0)])
 
-def _slope(alphas: Float[np.ndarray, " alpha"], values: Float[np.ndarray, " alpha"]) -> float:
-    known = np.isfinite(values)
-    return float(stats.slope_weights(alphas[known]) @ values[known]) if known.sum() > 1 else 0.0
+    def _slope(self, values: Float[np.ndarray, " kept"]) -> float:
+        """Of one question's score, with the skipped alphas interpolated."""
+        if (known := np.isfinite(values)).sum() < 2:
+            return 0.0
+        alphas = self.alphas[self.kept][known]
+        return float(stats.slope_weights(grid := self._filled(alphas)) @ np.interp(grid, alphas, values[known]))

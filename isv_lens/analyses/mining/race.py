@@ -79,11 +79,12 @@ class Race:
         changed = settings.model_copy(update=changes | {"stop_at_first": stop_at_first})
         test = replace(self, split="test", stages=[stage], settings=changed, heads={}, controls={})
         usual = settings.test_alphas or settings.alphas
-        test.start({head: self.heads[head].curve.grid.tolist() if settings.race else usual for head in heads}, math.inf)
-        # The text check found where these heads break, and the scorer's own rule would not see it on test either.
-        for head in heads:
-            for alpha in self.heads[head].cuts:
-                test.cut(head, alpha)
+
+        def alphas(sweep: Sweep) -> list[float]:
+            """The text check found where it breaks, and the scorer's own rule would not see that on test either."""
+            return sweep.curve.grid.tolist() if settings.race else sweep.uncut(usual)
+
+        test.start({head: alphas(self.heads[head]) for head in heads}, math.inf)
         test.leaders()
         return test
 

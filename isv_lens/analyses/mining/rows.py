@@ -42,9 +42,14 @@ def points(race: Race) -> Iterator[dict[str, Any]]:
 
 
 def _spoof_scores(race: Race) -> dict[Site, float]:
-    """Each over its curve's own questions and non-degraded alphas, as in Sec. 5."""
+    """Each over its curve's own questions and non-degraded alphas, as in Sec. 5.
+
+    Those that a race skipped count too: a slope over the few that it measured would weigh the largest far more.
+    """
     scores: dict[Site, float] = {}
     for stage in race.stages:
-        curves = {head: sweep.curve for head, sweep in race.heads.items() if sweep.evaluator is stage.evaluator}
-        scores |= stage.spoof({head: c.alphas[c.kept] for head, c in curves.items() if c.measurable}, "exact")
+        curves = {head: s.curve for head, s in race.heads.items() if s.evaluator is stage.evaluator}
+        for whole in (True, False):
+            grids = {head: curve.grid for head, curve in curves.items() if curve.measurable and curve.whole == whole}
+            scores |= stage.spoof(grids, "exact" if whole else "fast")
     return scores

@@ -72,6 +72,9 @@ class Sweep:
     def cut_from(self, alpha: float) -> None:
         self.cuts, self._curve = (*self.cuts, alpha), None
 
+    def uncut(self, alphas: Sequence[float]) -> list[float]:
+        return [alpha for alpha in alphas if all(alpha / cut < 1 for cut in self.cuts)]
+
     def keep_to(self, alphas: Sequence[float]) -> None:
         if alphas != self.alphas:
             if not {*alphas} <= {*self.alphas}:  # its edge lay within the narrower range
@@ -121,7 +124,7 @@ class Sweep:
         side = self._side(sign)
         if not self.searches or sum(alpha * sign > 0 for alpha in self.alphas) <= SHORT_SIDE:
             return [alpha for alpha in side if alpha not in self._outcomes][: 1 if self.stop_at_first else None]
-        side = [alpha for alpha in side if all(alpha / cut < 1 for cut in self.cuts)]
+        side = self.uncut(side)
         guess = self._ends.get(sign, self.guess)
         if sign in self._ends and not self.looks_further:
             side = [alpha for alpha in side if alpha / guess <= 1]
