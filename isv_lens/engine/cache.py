@@ -1,9 +1,10 @@
 """A KV cache that grows in place. Transformers' own copies itself at every step, which halves a CPU's rate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
@@ -38,6 +39,11 @@ class _GrowingLayer(DynamicLayer):
         self._buffers = [buffer[: len(rows)] for buffer in self._buffers]
         self._show(self.get_seq_length())
 
+    def keep_last(self, length: int) -> None:
+        start = self.get_seq_length() - length
+        self._buffers = [buffer[:, :, start:] for buffer in self._buffers]
+        self._show(length)
+
     def _show(self, length: int) -> tuple[Tensor, Tensor]:
         self.keys, self.values = (buffer[:, :, :length] for buffer in self._buffers)
         return self.keys, self.values
@@ -48,13 +54,19 @@ def growing_cache() -> Any:
 
 
 def unpacked(packed: Sequence[Any], places: Int[Tensor, "row token"]) -> Any:
-    """A cache with a row for each text, from caches of one row each. `places` counts through them all.
+    """A cache with a row for each text, from caches of one row each. `places` counts through them all."""
+    return _rebuilt(packed, lambda parts: torch.cat(parts, dim=2)[0][:, places.to(parts[0].device)].transpose(0, 1))
 
-    They are emptied on the way, so that no more than one layer is held twice.
-    """
+
+def stacked(caches: Sequence[Any], length: int) -> Any:
+    """The rows of them all, padded on the left."""
+    return _rebuilt(caches, lambda parts: torch.cat([F.pad(x, (0, 0, length - x.shape[2], 0)) for x in parts]))
+
+
+def _rebuilt(caches: Sequence[Any], join: Callable[[list[Tensor]], Float[Tensor, "row head token d"]]) -> Any:
+    """They are emptied on the way, so that no more than one layer is held twice."""
     cache = growing_cache()
-    for i in range(len(packed[0].layers)):
-        layers = [part.layers.pop(0) for part in packed]
-        sides = (torch.cat([getattr(layer, name)[0] for layer in layers], dim=1) for name in ("keys", "values"))
-        cache.update(*(side[:, places.to(side.device)].transpose(0, 1) for side in sides), i)
+    for i in range(len(caches[0].layers)):
+        layers = [part.layers.pop(0) for part in caches]
+        cache.update(*(join([getattr(layer, name) for layer in layers]) for name in ("keys", "values")), i)
     return cache

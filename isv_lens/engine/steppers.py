@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import DynamicCache
@@ -12,7 +13,7 @@ from transformers import DynamicCache
 from isv_lens.core.interventions import Edits, Role, roles_of
 from isv_lens.core.sites import Point
 from isv_lens.engine import step_attention, tree_attention
-from isv_lens.engine.cache import growing_cache, unpacked
+from isv_lens.engine.cache import growing_cache, stacked, unpacked
 from isv_lens.engine.checking import can_share_rows
 from isv_lens.engine.model_copy import ModelCopy, ZHook
 from isv_lens.engine.packing import pack
@@ -43,6 +44,7 @@ class CachedStepper:
         self.packs = packed_tokens > 0
         self.pads = not model or pads_exactly(model)
         self.own_cache = bool(model) and only_attends(model)  # ours holds keys and values, and no recurrent state
+        self.refills = self.own_cache and self.pads
 
     def start(self, prompts: Prompts, offsets: Offsets, steerings: Sequence[int]) -> Float[Tensor, "row vocab"]:
         """`steerings` has one number for all rows that are steered alike."""
@@ -50,9 +52,22 @@ class CachedStepper:
         self._roles = roles_of(mask)
         return self._fill_packed(prompts, offsets, steerings) if self._packed_tokens else self._fill_cache(offsets)
 
+    def refill(self, prompts: Prompts, offsets: Offsets, steerings: Sequence[int]) -> Float[Tensor, "new vocab"]:
+        """As `start`, for rows that go after those that are there."""
+        tokens, roles = self._tokens, self._roles
+        cache = stacked([self._cache], tokens.shape[1])  # the copy frees the room of the finished rows
+        logits = self.start(prompts, offsets, steerings)
+        length = max(tokens.shape[1], self._tokens.shape[1])
+        self._tokens, self._roles = (
+            torch.cat([F.pad(rows, (length - rows.shape[1], 0)) for rows in pair])  # 0 is the role of padding
+            for pair in ((tokens, self._tokens), (roles, self._roles))
+        )
+        self._cache = stacked([cache, self._cache], length)
+        return logits
+
     def step(self, tokens: Int[Tensor, " row"], offsets: Offsets) -> Float[Tensor, "row vocab"]:
         self._tokens = torch.cat([self._tokens, tokens[:, None]], dim=1)
-        self._roles = torch.nn.functional.pad(self._roles, (0, 1), value=int(Role.GENERATED))
+        self._roles = F.pad(self._roles, (0, 1), value=int(Role.GENERATED))
         length = self._tokens.shape[1]
         # Other rotary frequencies make all that is cached stale.
         return (
@@ -64,6 +79,8 @@ class CachedStepper:
         self._tokens, self._roles = self._tokens[rows], self._roles[rows]
         if self._copy is not None:
             self._cache.reorder_cache(rows)
+            if self.refills:
+                self._drop_padding()
             return
         self._cache.previous_attention_mask = (self._roles != Role.PAD).long()
         for entry in self._cache.entries:
@@ -93,6 +110,13 @@ class CachedStepper:
         )
         self._cache = filled(growing_cache())
         return self._forward(1, {}).float(), expected[:, -1].float()
+
+    def _drop_padding(self) -> None:
+        """What all rows have of it. Otherwise a batch that is refilled would grow longer than any of its texts."""
+        length = int((self._roles != Role.PAD).sum(1).max())
+        self._tokens, self._roles = self._tokens[:, -length:], self._roles[:, -length:]
+        for layer in self._cache.layers:
+            layer.keep_last(length)
 
     def _fill_packed(self, prompts: Prompts, offsets: Offsets, steerings: Sequence[int]) -> Float[Tensor, "row vocab"]:
         assert self._copy is not None
@@ -146,7 +170,7 @@ class CachedStepper:
 class PlainStepper:
     """No cache and no mask: each step is a whole pass through the model's own forward."""
 
-    pads, packs = True, False
+    pads, packs, refills = True, False, False
 
     def __init__(self, lm: ModelAdapter) -> None:
         self._lm = lm

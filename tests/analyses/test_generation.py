@@ -8,6 +8,7 @@ import torch
 import isv_lens as isv
 from isv_lens.core.errors import DataError, InputError, SlowRouteWarning
 from isv_lens.engine import Request, Sampling, decode
+from isv_lens.engine.steppers import CachedStepper
 from isv_lens.models.adapter import ModelAdapter
 from tests.support.plain import Plain
 
@@ -91,7 +92,7 @@ def test_bad_input_is_named(case):
 
 @pytest.mark.parametrize("steps_at_once", [1, 5])
 def test_packed_prompts_give_each_row_its_plain_text(each, monkeypatch, steps_at_once):
-    monkeypatch.setattr("isv_lens.engine.decoding._steps_at_once", lambda lm: steps_at_once)
+    monkeypatch.setattr("isv_lens.engine.live_batch._steps_at_once", lambda lm: steps_at_once)
     head, questions = isv.Head(1, 1), each.questions[:4]
     rows = [(question, alpha) for question in questions for alpha in (-20, 0, 20)]
     steerings = {alpha: [each.vectors.intervention(head, alpha)] for _, alpha in rows}
@@ -103,6 +104,32 @@ def test_packed_prompts_give_each_row_its_plain_text(each, monkeypatch, steps_at
         tuple(each.plain.greedy(q, min(7, 2 + i % 7), each.offsets([head], a))) for i, (q, a) in enumerate(rows)
     ]
     assert decode(ModelAdapter(each.model), requests, Sampling(7), batch_tokens=64) == expected
+
+
+@pytest.mark.parametrize(("steps_at_once", "temperature", "packed"), [(1, 0, True), (3, 1, False)])
+def test_waiting_rows_take_the_places_of_finished_ones(each, monkeypatch, steps_at_once, temperature, packed):
+    lm, head, sampling = ModelAdapter(each.model), isv.Head(1, 1), Sampling(11, temperature)
+    questions = [each.questions[i % 5] + " So?" * (i % 3) for i in range(15)]
+    steerings = [[each.vectors.intervention(head, 20, "generated")], [each.vectors.intervention(head, -20)], []]
+    requests = [
+        Request(tuple(each.plain.ids(question)), steerings[i // 5], i, lambda a, n=2 if i % 4 else 11: len(a) == n)
+        for i, question in enumerate(questions)
+    ]
+    alone = [decode(lm, [request], sampling)[0] for request in requests]
+    longest, lengths, refill = max(len(request.prompt) for request in requests) + 11, [], CachedStepper.refill
+
+    def noting(self, *arguments):
+        logits = refill(self, *arguments)
+        lengths.append(self._tokens.shape[1])
+        return logits
+
+    monkeypatch.setattr(CachedStepper, "refill", noting)
+    monkeypatch.setattr("isv_lens.engine.live_batch._steps_at_once", lambda lm: steps_at_once)
+    monkeypatch.setattr("isv_lens.engine.decoding._LEAST_PACKED", 8 if packed else 99)
+    monkeypatch.setattr("isv_lens.engine.decoding.cache_budget", lambda *_: 4 * longest)
+    assert decode(lm, requests, sampling) == alone
+    assert bool(lengths) == CachedStepper(lm).refills
+    assert max(lengths, default=0) <= longest
 
 
 @pytest.mark.parametrize("positions", ["prompt", "last", "generated"])
