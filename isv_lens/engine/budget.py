@@ -33,6 +33,11 @@ def cache_budget(lm: ModelAdapter, asked: int | None) -> int:
     return min(32 * token_budget(lm, asked), int(_room(lm, _CPU_CACHE_BYTES) / per_token))
 
 
+def residual_budget(lm: ModelAdapter) -> int:
+    """The most tokens whose residuals are kept between passes. A sweep holds them twice."""
+    return int(_room(lm, _CPU_GRAPH_BYTES) / 4 / (lm.model.cfg.d_model * lm.dtype.itemsize))
+
+
 def prompt_budget(lm: ModelAdapter, asked: int | None) -> int:
     """The most tokens in a generating batch's prompts, where one pass reads them all. A CPU has room for more."""
     return token_budget(lm, asked) * (8 if asked is None and lm.device.type == "cpu" else 1)

@@ -16,7 +16,7 @@ from isv_lens.core.conditions import Condition
 from isv_lens.core.interventions import Readout, Steering, conditions_of, decided
 from isv_lens.core.sites import Input, Kind, Resid
 from isv_lens.engine import measurements
-from isv_lens.engine.budget import token_budget
+from isv_lens.engine.budget import residual_budget, token_budget
 from isv_lens.engine.checking import choose_route
 from isv_lens.engine.guards import check_finite, out_of_memory, running
 from isv_lens.engine.packing import Batch, Marks, pack
@@ -35,6 +35,8 @@ class Predictions(NamedTuple):
 
 class BatchRunner:
     """Holds one layer's residual for each batch, so a sweep in layer order runs each lower layer once.
+
+    Where those would take too much memory, it holds none, and every pass runs the lower layers again.
 
     Args:
         batch_tokens: the most tokens in one pass; by default chosen from the device and the model.
@@ -124,8 +126,12 @@ class BatchRunner:
         return gathered
 
     def residuals(self, layer: int) -> Residuals | None:
-        """Every text's input of `layer`, or of one below. None where there is nothing to resume from."""
+        """Every text's input of `layer`, or of one below. None where there is nothing to resume from, or no room."""
         by_text, layer = {}, min(layer, self.route.last_start)
+        if self._start and self._start.layer == layer:
+            return self._start
+        if not self._has_room:
+            return None
         for members, step in self.each(layer, lambda step: step):
             if step.start is None:
                 return None
@@ -152,6 +158,7 @@ class BatchRunner:
     def _take(self, route: Route) -> None:
         self.route = route
         self._batches = self._pack(range(len(self.texts)))
+        self._has_room = sum(len(batch.tokens) for batch in self._batches) <= residual_budget(self.lm)
 
     def _pack(self, members: Sequence[int]) -> list[Batch]:
         tree, budget = self.route.packs, int(self.budget * self._fill)
@@ -200,6 +207,8 @@ class BatchRunner:
             except MemoryError:
                 self._back_off(done)
                 continue
+            if not self._has_room or (self._start and self._start.layer == layer):  # that one is quickly made again
+                batch.cache.pop(Checkpoint, None)
             done += 1
             yield batch.texts, result
 

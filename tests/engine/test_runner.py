@@ -1,3 +1,6 @@
+from weakref import WeakValueDictionary
+
+import pandas as pd
 import pytest
 import torch
 import transformers as hf
@@ -14,7 +17,7 @@ from isv_lens.engine.passes import Pass
 from isv_lens.models.adapter import ModelAdapter
 from isv_lens.models.chat import Text
 from tests.support import tiny
-from tests.support.case import small_concept
+from tests.support.case import MIN_AUC, small_concept
 from tests.support.plain import Plain
 
 tokens = st.lists(st.integers(5, 6), max_size=12).map(tuple)
@@ -159,6 +162,29 @@ def test_batches_shrink_when_memory_runs_out(case, monkeypatch, method):
     _limit(monkeypatch, Pass, "run", lambda *_, **__: True)
     with pytest.raises(ModelError, match="out of memory on a single text"):
         case.response().spoof_scores((1, 1), method)
+
+
+@pytest.mark.parametrize("method", ["exact", "fast"])
+def test_without_room_for_residuals_none_is_kept_and_scores_stay(case, monkeypatch, method):
+    questions, heads = [f"{question} {i}" for question in case.questions for i in range(2)], [(1, 1), (2, 0)]
+    response = isv.RepresentationResponse(case.model, case.vectors, questions, MIN_AUC, batch_tokens=100)
+    expected, held, run = response.spoof_scores(heads, method).to_frame(), [], Pass.run
+
+    def noting(self, *arguments, **options):
+        held.append(len(alive))
+        return run(self, *arguments, **options)
+
+    def tracked(*arguments, resume=routes.resume):
+        if start := resume(*arguments):
+            alive[id(start.residual)] = start.residual
+        return start
+
+    alive = WeakValueDictionary()
+    monkeypatch.setattr("isv_lens.engine.runner.residual_budget", lambda lm: 0)
+    monkeypatch.setattr("isv_lens.engine.runner.resume", tracked)
+    monkeypatch.setattr(Pass, "run", noting)
+    pd.testing.assert_frame_equal(response.spoof_scores(heads, method).to_frame(), expected, rtol=1e-3, atol=1e-5)
+    assert max(held) == 1
 
 
 def test_generation_shrinks_its_batches_too(case, monkeypatch):
