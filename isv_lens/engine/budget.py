@@ -35,7 +35,7 @@ def cache_budget(lm: ModelAdapter, asked: int | None) -> int:
 
 def residual_budget(lm: ModelAdapter) -> int:
     """The most tokens whose residuals are kept between passes. A sweep holds them twice."""
-    return int(_room(lm, _CPU_GRAPH_BYTES) / 4 / (lm.model.cfg.d_model * lm.dtype.itemsize))
+    return int(_room(lm, math.inf) / 4 / (lm.model.cfg.d_model * lm.dtype.itemsize))
 
 
 def prompt_budget(lm: ModelAdapter, asked: int | None) -> int:

@@ -36,7 +36,7 @@ class Predictions(NamedTuple):
 class BatchRunner:
     """Holds one layer's residual for each batch, so a sweep in layer order runs each lower layer once.
 
-    Where those would take too much memory, it holds none, and every pass runs the lower layers again.
+    It holds as many as memory allows. The other batches run their lower layers again in every pass.
 
     Args:
         batch_tokens: the most tokens in one pass; by default chosen from the device and the model.
@@ -61,6 +61,7 @@ class BatchRunner:
     ) -> None:
         self.lm, self.texts, self._marks, self._fill = lm, texts, marks, fill
         self.budget, self._start = token_budget(lm, batch_tokens, gradients), start
+        self._most_held = residual_budget(lm)
         self._by_conditions: dict[str, list[tuple[tuple[bool, ...], list[int], BatchRunner]]] = {}
         self._kinds: set[Kind | Input] = {"head"}
         self._all, regime = [*texts, *beside], Rotary.of(lm).regime
@@ -128,10 +129,9 @@ class BatchRunner:
     def residuals(self, layer: int) -> Residuals | None:
         """Every text's input of `layer`, or of one below. None where there is nothing to resume from, or no room."""
         by_text, layer = {}, min(layer, self.route.last_start)
-        if self._start and self._start.layer == layer:
-            return self._start
-        if not self._has_room:
-            return None
+        has_room = sum(len(batch.tokens) for batch in self._batches) <= self._most_held
+        if not has_room or (self._start and self._start.layer == layer):
+            return self._start if self._start and self._start.layer <= layer else None
         for members, step in self.each(layer, lambda step: step):
             if step.start is None:
                 return None
@@ -158,7 +158,6 @@ class BatchRunner:
     def _take(self, route: Route) -> None:
         self.route = route
         self._batches = self._pack(range(len(self.texts)))
-        self._has_room = sum(len(batch.tokens) for batch in self._batches) <= residual_budget(self.lm)
 
     def _pack(self, members: Sequence[int]) -> list[Batch]:
         tree, budget = self.route.packs, int(self.budget * self._fill)
@@ -196,7 +195,7 @@ class BatchRunner:
 
     def each[T](self, layer: int, work: Callable[[Pass], T]) -> Iterator[tuple[list[int], T]]:
         """`work` on every batch from `layer` on. Out of memory, the batches still to come are halved."""
-        done = 0
+        done = n_tokens = 0
         while done < len(self._batches):
             batch = self._batches[done]
             try:
@@ -207,7 +206,9 @@ class BatchRunner:
             except MemoryError:
                 self._back_off(done)
                 continue
-            if not self._has_room or (self._start and self._start.layer == layer):  # that one is quickly made again
+            if (n_tokens := n_tokens + len(batch.tokens)) > self._most_held:
+                batch.cache.clear()
+            elif self._start and self._start.layer == layer:  # that one is quickly made again
                 batch.cache.pop(Checkpoint, None)
             done += 1
             yield batch.texts, result

@@ -48,6 +48,7 @@ class CachedStepper:
 
     def start(self, prompts: Prompts, offsets: Offsets, steerings: Sequence[int]) -> Float[Tensor, "row vocab"]:
         """`steerings` has one number for all rows that are steered alike."""
+        self._cache = None  # or the last batch's would stay in memory while these prompts run
         self._tokens, mask = _padded(prompts, "left", self._lm.device)
         self._roles = roles_of(mask)
         return self._fill_packed(prompts, offsets, steerings) if self._packed_tokens else self._fill_cache(offsets)

@@ -100,6 +100,12 @@ def test_an_early_peak_is_found_below_a_strength_that_loops(choose, monkeypatch)
     assert choose(lambda k, alpha: -(alpha and abs(np.log(alpha))), ks=[6])[0] == (6, 1)
 
 
+def test_the_last_line_wins_if_all_those_ahead_of_it_loop(choose, monkeypatch):
+    script_quiz(monkeypatch, lambda i, steering: abs(alpha_of(steering)) <= 2)
+    script_texts(monkeypatch, lambda steering, n: 0.2 * (len(steering) > 1 and abs(alpha_of(steering)) > 0.5))
+    assert choose(lambda k, alpha: alpha + k / 100, ks=[1, 2, 4, 6])[0] == (1, 2)
+
+
 def test_a_line_that_led_by_luck_is_overtaken(choose, monkeypatch):
     def knows(i, steering):
         return abs(alpha_of(steering)) <= (2 if len(steering) != 6 else 8 if i < 48 else 0.5)

@@ -179,7 +179,8 @@ def fitting():
     except ImportError as error:
         yield job, f"not run: needs {error.name}", np.nan, 4
         return
-    fit_ours = partial(isv.fit_vectors, model(), data, site="resid", progress=False)
+    fresh = isv.load_model(hugging_face(), tokenizer=model().tokenizer)
+    fit_ours = partial(isv.fit_vectors, fresh, data, site="resid", progress=False)
     first = timed(fit_ours)[0]  # a model's first call also checks the engine's short cuts
     seconds = {name: min(timed(fit), timed(fit), key=lambda run: run[0]) for name, fit in fits.items()}
     took, fitted = timed(fit_ours)

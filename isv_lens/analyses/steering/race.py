@@ -16,7 +16,7 @@ from isv_lens.scoring.fluency import N_TOKENS
 
 _FIRST_HEAT = 16  # questions; each later heat has twice as many
 _FINAL_HEAT = 32  # the least on which a line wins, and on which its strengths are compared
-_CONTENDERS = 3  # lines that may still overtake a leader
+_CONTENDERS = 3  # the best lines, which are scored again when a leader has to move
 
 
 def race(limits: Limits, contests: Sequence[Contest]) -> None:
@@ -90,9 +90,12 @@ def _let_overtake(limits: Limits, ranked: Sequence[list[Line]]) -> None:
     """These leaders had to give up their strength, so they must win again. One with no strength left is out."""
     for lines in ranked:
         lines[:] = [line for line in lines if line.at >= 0]
-    _run_heat(limits, [line for lines in ranked if len(lines) > 1 for line in lines[:_CONTENDERS]], _FINAL_HEAT)
-    for lines in ranked:
-        lines[:_CONTENDERS] = sorted(lines[:_CONTENDERS], key=_standing)
+    ran: set[Line] = set()
+    while heat := [line for lines in ranked if len(lines) > 1 for line in lines[:_CONTENDERS] if line not in ran]:
+        _run_heat(limits, heat, _FINAL_HEAT)
+        ran.update(heat)
+        for lines in ranked:
+            lines.sort(key=_standing)
 
 
 def _climb(limits: Limits, lines: Sequence[Line]) -> None:
